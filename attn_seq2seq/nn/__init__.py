@@ -1,0 +1,18 @@
+"""Modules built on the fused step."""
+
+from .attention import AdditiveAttention, Attention, DotAttention, GeneralAttention, LocationAttention
+from .decoder import AttentionDecoder, DecoderState
+from .gru import GRUStep
+from .textbook import AttentionEncoderDecoder
+
+__all__ = [
+    "AdditiveAttention",
+    "Attention",
+    "AttentionDecoder",
+    "AttentionEncoderDecoder",
+    "DecoderState",
+    "DotAttention",
+    "GRUStep",
+    "GeneralAttention",
+    "LocationAttention",
+]

@@ -1,0 +1,151 @@
+"""A GRU decoder around any attention module."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ..ops import backends, checks
+from ..ops.checks import Lengths
+from ..ops.gru import GRULoop, Weights
+from ..ops.memory import AttentionMemory
+from .attention import Attention
+
+
+class DecoderState(NamedTuple):
+    """What one step hands to the next. Each tensor starts with (B,), or with (B,N) for N beams."""
+
+    hidden: Tensor
+    feed: Tensor | None  # the last step's output, with input feeding
+    history: Tensor | None  # the attention module's
+
+
+class DecoderMemory(NamedTuple):
+    """What the steps of one loop share. Callers only pass it on."""
+
+    source: Any  # an AttentionMemory or, with no attention, the one context (B,H)
+    cell: GRULoop
+
+
+class AttentionDecoder(nn.Module):
+    """Luong et al.'s (2015) decoder. At each step:
+
+        hidden    = GRU([embedding(token), previous output], hidden)
+        context   = attention(hidden)
+        output    = tanh(W [context, hidden])
+        log_probs = log_softmax(V output)
+
+    Args:
+        attention: Its `query_size` must be `hidden_size`. With None this is the plain encoder-decoder,
+            whose context at every step is the initial hidden state: the encoder's summary of the source.
+        input_feeding: If False, the GRU does not get the previous output.
+        dropout: Applied to the embeddings and the outputs.
+        backend: The GRU step's. The attention module has its own.
+    """
+
+    def __init__(
+        self,
+        vocabulary_size: int,
+        embedding_size: int,
+        hidden_size: int,
+        attention: Attention | None = None,
+        *,
+        input_feeding: bool = True,
+        dropout: float = 0.0,
+        backend: str = "auto",
+    ) -> None:
+        super().__init__()
+        if attention is not None and attention.query_size != hidden_size:
+            raise ValueError(f"attention takes queries of size {attention.query_size}, not hidden_size {hidden_size}")
+        self.input_feeding, self.backend = input_feeding, backends.check_name(backend)
+        self.embedding = nn.Embedding(vocabulary_size, embedding_size)
+        self.cell = nn.GRUCell(embedding_size + (hidden_size if input_feeding else 0), hidden_size)
+        self.attention = attention
+        context_size = hidden_size if attention is None else attention.encoder_size
+        self.combine = nn.Linear(context_size + hidden_size, hidden_size, bias=False)
+        self.dropout = nn.Dropout(dropout)
+        self.output = nn.Linear(hidden_size, vocabulary_size)
+
+    def start(
+        self,
+        encoder_outputs: Tensor,
+        hidden: Tensor | None = None,
+        *,
+        lengths: Lengths | None = None,
+        keep_mask: Tensor | None = None,
+    ) -> tuple[DecoderState, DecoderMemory]:
+        """What `step` needs, from `encoder_outputs` (B,S,E) and the initial state (B,H), zero by default."""
+        batch, _ = checks.keys_and_values(encoder_outputs, None, True, "encoder_outputs")
+        if hidden is None:
+            if self.attention is None:
+                raise ValueError("with no attention, hidden is all that the decoder sees of the source; pass it")
+            hidden = encoder_outputs.new_zeros(batch, self.cell.hidden_size)
+        checks.floating("hidden", hidden, encoder_outputs.device)
+        checks.shape("hidden", hidden, {"(B,H)": (batch, self.cell.hidden_size)})
+        source: AttentionMemory | Tensor = hidden
+        if self.attention is not None:
+            source = self.attention.memory(encoder_outputs, lengths=lengths, keep_mask=keep_mask)
+        feed_weight = self.cell.weight_ih[:, self.embedding.embedding_dim :] if self.input_feeding else None
+        cell = GRULoop(Weights(self.cell.weight_hh, self.cell.bias_hh, feed_weight, None), self.backend)
+        feed = torch.zeros_like(hidden) if self.input_feeding else None
+        return DecoderState(hidden, feed, None), DecoderMemory(source, cell)
+
+    def step(
+        self, tokens: Tensor, state: DecoderState, memory: DecoderMemory
+    ) -> tuple[Tensor, DecoderState, Tensor | None]:
+        """(log_probs, the next state, weights) for `tokens` (B,), or (B,N) with N beams on one memory."""
+        checks.shape("tokens", tokens, {"the state's": tuple(state.hidden.shape[:-1])})
+        output, state, weights = self._advance(self._embed(tokens), state, memory)
+        return self.output(output).log_softmax(-1), state, weights
+
+    def forward(
+        self,
+        tokens: Tensor,
+        encoder_outputs: Tensor,
+        hidden: Tensor | None = None,
+        *,
+        lengths: Lengths | None = None,
+        keep_mask: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor | None]:
+        """Teacher forcing: log_probs (B,T,vocabulary) and weights (B,T,S) for the input `tokens` (B,T)."""
+        state, memory = self.start(encoder_outputs, hidden, lengths=lengths, keep_mask=keep_mask)
+        if tokens.dim() != 2 or tokens.shape[0] != state.hidden.shape[0] or tokens.shape[1] == 0:
+            batch = state.hidden.shape[0]
+            raise ValueError(f"tokens must have shape (B,T) with B = {batch} and T > 0, got {tuple(tokens.shape)}")
+        embedded = self._embed(tokens.T).unbind()
+        if self.input_feeding or (self.attention is not None and self.attention.has_history):
+            outputs, alignment = [], []
+            for projected in embedded:
+                output, state, weights = self._advance(projected, state, memory)
+                outputs.append(output)
+                if weights is not None:
+                    alignment.append(weights)
+            output, weights = torch.stack(outputs, 1), torch.stack(alignment, 1) if alignment else None
+        else:  # attention does not feed back, so all steps can attend at once
+            states = [state.hidden]
+            for projected in embedded:
+                states.append(memory.cell.step(states[-1], None, projected))
+            output, weights, _ = self._read(torch.stack(states[1:], 1), None, memory)
+        return self.output(output).log_softmax(-1), weights
+
+    def _embed(self, tokens: Tensor) -> Tensor:
+        """The tokens' share of the GRU's gates, which does not depend on the state."""
+        weight = self.cell.weight_ih[:, : self.embedding.embedding_dim]
+        return nn.functional.linear(self.dropout(self.embedding(tokens)), weight, self.cell.bias_ih)
+
+    def _advance(
+        self, projected: Tensor, state: DecoderState, memory: DecoderMemory
+    ) -> tuple[Tensor, DecoderState, Tensor | None]:
+        hidden = memory.cell.step(state.hidden, state.feed, projected)
+        output, weights, history = self._read(hidden, state.history, memory)
+        return output, DecoderState(hidden, output if self.input_feeding else None, history), weights
+
+    def _read(
+        self, hidden: Tensor, history: Tensor | None, memory: DecoderMemory
+    ) -> tuple[Tensor, Tensor | None, Tensor | None]:
+        if self.attention is None:
+            context = memory.source if hidden.dim() == 2 else memory.source.unsqueeze(1).expand_as(hidden)
+            context, weights = context.to(hidden.dtype), None
+        else:
+            context, weights, history = self.attention(hidden, memory.source, history)
+        return self.dropout(self.combine(torch.cat((context, hidden), -1)).tanh()), weights, history

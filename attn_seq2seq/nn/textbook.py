@@ -1,0 +1,63 @@
+"""The textbook encoder-decoder with attention."""
+
+import torch
+from torch import Tensor, nn
+
+from ..ops import backends, checks
+from ..ops.checks import Lengths
+from ..ops.memory import AttentionMemory
+from .gru import GRUStep
+
+
+class AttentionEncoderDecoder(nn.Module):
+    """A GRU encoder, and a GRU decoder whose only input is the context C_t.
+
+    The decoder starts from the encoder's last state. At each step its state is the query, and the encoder's
+    outputs are the keys and values.
+    """
+
+    def __init__(
+        self, input_size: int, hidden_size: int, output_size: int, *, scale: float = 1.0, backend: str = "auto"
+    ) -> None:
+        super().__init__()
+        self.scale, self.backend = checks.scale(scale), backends.check_name(backend)
+        self.encoder = nn.GRU(input_size, hidden_size)
+        self.decoder = nn.GRU(hidden_size, hidden_size)
+        self.linear = nn.Linear(hidden_size, output_size)
+
+    def forward(self, src: Tensor, trg_len: int, lengths: Lengths | None = None) -> Tensor:
+        """Log-probabilities (trg_len,B,output_size) for `src` (S,B,input_size), padded at its end."""
+        return self._decode(src, trg_len, lengths, need_weights=False)[0]
+
+    def _decode(
+        self, src: Tensor, trg_len: int, lengths: Lengths | None, need_weights: bool
+    ) -> tuple[Tensor, list[Tensor | None]]:
+        checks.floating("src", src)
+        if src.dim() != 3 or src.shape[0] == 0 or src.shape[2] != self.encoder.input_size:
+            raise ValueError(f"src must have shape (S,B,{self.encoder.input_size}) with S > 0, got {tuple(src.shape)}")
+        if not isinstance(trg_len, (int, torch.SymInt)) or trg_len < 0:
+            raise ValueError(f"trg_len must be a non-negative integer, got {trg_len!r}")
+        lengths = checks.lengths(lengths, src.shape[1], src.shape[0], src.device)
+        encoded, state = self._encode(src, lengths)
+        memory = AttentionMemory(encoded, scale=self.scale, lengths=lengths, batch_first=False, backend=self.backend)
+        gru = GRUStep(self.decoder, backend=self.backend)
+        states, alignment = [], []
+        for _ in range(trg_len):
+            context, weights = memory.attend(state, need_weights=need_weights)
+            state = gru(context, state)
+            states.append(state)
+            alignment.append(weights)
+        stacked = torch.stack(states) if states else state.unsqueeze(0)[:0]
+        return self.linear(stacked).log_softmax(-1), alignment
+
+    def _encode(self, src: Tensor, lengths: Tensor | None) -> tuple[Tensor, Tensor]:
+        """The encoder's outputs, and its state at the end of each source."""
+        if lengths is None:
+            encoded, last = self.encoder(src)
+            return encoded, last.squeeze(0)
+        # The encoder runs left to right, so padding changes no earlier output; packing would need a host sync.
+        keep = torch.arange(src.shape[0], device=src.device)[:, None] < lengths
+        encoded, _ = self.encoder(torch.where(keep[..., None], src, 0.0))
+        ends = (keep.sum(0) - 1).clamp(min=0)
+        last = encoded.gather(0, ends[None, :, None].expand(1, -1, encoded.shape[2])).squeeze(0)
+        return encoded, torch.where(keep[0, :, None], last, 0.0)

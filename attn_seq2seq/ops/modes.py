@@ -1,0 +1,55 @@
+"""Which of PyTorch's modes a call is running under."""
+
+import contextlib
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+_NO_CHANGE = contextlib.nullcontext()
+
+
+def needs_plain_ops() -> bool:
+    """True under torch.func, forward-mode AD, export and jit.trace, which must see through the computation."""
+    # The first two have no public query, and on torch 2.11 `is_exporting()` is also true under torch.compile.
+    return (
+        torch._C._are_functorch_transforms_active()
+        or forward_ad._current_level >= 0
+        or (torch.compiler.is_exporting() and getattr(torch.compiler, "_is_exporting_flag", True))
+        or torch.jit.is_tracing()  # type: ignore[attr-defined,no-untyped-call]
+    )
+
+
+def backward_needs_plain_ops(*upstream: Tensor | None) -> bool:
+    """True in a backward pass that is itself differentiated (`create_graph`) or batched (`is_grads_batched`)."""
+    if torch.compiler.is_compiling():
+        return False
+    if torch.is_grad_enabled() or torch._C._are_functorch_transforms_active():
+        return True
+    return any(grad is not None and torch._C._functorch.is_legacy_batchedtensor(grad) for grad in upstream)
+
+
+def can_read(tensor: Tensor) -> bool:
+    """Whether Python may branch on the tensor's values, with no stall and no trace to invalidate."""
+    return tensor.is_cpu and not torch.compiler.is_compiling() and not needs_plain_ops()
+
+
+def autocast_dtype(device_type: str) -> torch.dtype | None:
+    if device_type != "meta" and torch.is_autocast_enabled(device_type):
+        return torch.get_autocast_dtype(device_type)
+    return None
+
+
+def without_autocast(device_type: str) -> contextlib.AbstractContextManager[Any]:
+    return _NO_CHANGE if autocast_dtype(device_type) is None else torch.autocast(device_type, enabled=False)
+
+
+def sum_dtype(dtype: torch.dtype) -> torch.dtype:
+    """Sums are kept in fp32 or better."""
+    return torch.float64 if dtype == torch.float64 else torch.float32
+
+
+def cast(tensor: Tensor | None, dtype: torch.dtype) -> Any:
+    """Cheaper than `Tensor.to` when there is nothing to do, and lets None through."""
+    return tensor if tensor is None or tensor.dtype == dtype else tensor.to(dtype)

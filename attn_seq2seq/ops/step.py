@@ -1,0 +1,75 @@
+"""One attention step as an autograd node."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from attn_seq2seq_kernels.interface import Options, Step
+
+from . import plain
+from .backends import Backend
+from .modes import backward_needs_plain_ops, sum_dtype, without_autocast
+from .shared_gradients import SharedGradients, widths_of
+
+
+class Call(NamedTuple):
+    """What a step's backward needs, apart from tensors."""
+
+    backend: Backend
+    options: Options
+    bias_shape: tuple[int, ...] | None = None
+    slot_shape: tuple[int, ...] | None = None  # None: nothing is deferred
+    rows: slice | None = None  # the sources of the slot that this step covers; None for all
+
+
+def remember(ctx: Any, call: Call, step: Step, saved: Tensor | None) -> None:
+    ctx.set_materialize_grads(False)
+    ctx.call = call
+    ctx.save_for_backward(*step, saved)
+
+
+def gradients(
+    ctx: Any, grad_context: Tensor | None, grad_weights: Tensor | None, needs: Sequence[bool]
+) -> tuple[Tensor | None, ...]:
+    """Gradients of (query, keys, values, vector, feature_weight, features, bias, slot); `needs` follows that order."""
+    if grad_context is None and grad_weights is None:
+        return (None,) * 8
+    *tensors, saved = ctx.saved_tensors
+    step, upstream = Step(*tensors), (grad_context, grad_weights)
+    backend, options, bias_shape, slot_shape, rows = ctx.call
+    query = step.query
+    if backward_needs_plain_ops(grad_context, grad_weights):
+        found = plain.gradients(lambda *some: plain.attention(Step._make(some + step[6:]), options), step[:6], upstream)
+        return *found, query.new_zeros(bias_shape) if needs[6] else None, None
+
+    shape = slot_shape or (query.shape[0], query.shape[1] if query.dim() == 3 else 1, sum(widths_of(step)))
+    dtype = sum_dtype(step.keys.dtype)
+    factors = query.new_empty(shape, dtype=dtype) if rows is None else query.new_zeros(shape, dtype=dtype)
+    own_factors = factors if rows is None else factors[rows]
+    grad_query, grad_features = backend.backward(step, options, saved, upstream, own_factors, needs[5])
+    if slot_shape:
+        return grad_query, None, None, None, None, grad_features, None, factors
+    with without_autocast(query.device.type):
+        finish = SharedGradients(backend, step, options.score, bias_shape)
+        *shared, grad_bias = finish([[factors]], (*needs[1:5], needs[6]))
+    return grad_query, *shared, grad_features, grad_bias, None
+
+
+class AttentionStep(torch.autograd.Function):
+    """Takes what `gradients` lists, then the `Step` of those same tensors and the `Call`.
+
+    With a slot, the shared tensors are inputs only so that higher derivatives can reach them.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, Tensor | None]:
+        step, call = inputs[8:]
+        context, weights, saved = call.backend.forward(step, call.options, True)
+        remember(ctx, call, step, saved)
+        return context, weights
+
+    @staticmethod
+    def backward(ctx: Any, *upstream: Any) -> tuple[Tensor | None, ...]:
+        return *gradients(ctx, upstream[0], upstream[1], ctx.needs_input_grad), None, None

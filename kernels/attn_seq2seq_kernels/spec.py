@@ -1,0 +1,76 @@
+"""Everything an attention kernel is specialised on. B and S are never part of it."""
+
+import math
+from typing import NamedTuple
+
+import torch
+import triton.language as tl
+
+from . import tiles
+from .launch import VECTOR_BYTES, Layout, Site
+
+_TRITON_DTYPES = {torch.float32: tl.float32, torch.float16: tl.float16, torch.bfloat16: tl.bfloat16}
+
+
+class Spec(NamedTuple):
+    score: tl.constexpr
+    key_width: tl.constexpr
+    value_width: tl.constexpr
+    feature_width: tl.constexpr
+    key_align: tl.constexpr  # outer strides arrive divided by this, which tells Triton that loads can be wide
+    value_align: tl.constexpr
+    block_s: tl.constexpr
+    block_k: tl.constexpr
+    block_v: tl.constexpr
+    block_f: tl.constexpr
+    key_chunks: tl.constexpr  # blocks of columns that make up a key
+    key_lanes: tl.constexpr  # see `blocks.fold`
+    value_lanes: tl.constexpr
+    one_tile: tl.constexpr  # the key tile serves as the value tile
+    stages: tl.constexpr
+    precision: tl.constexpr  # the keys' dtype
+    dot_dtype: tl.constexpr
+
+
+def alignment(layout: Layout) -> int:
+    return math.gcd(*layout.strides[:2], layout.shape[2], VECTOR_BYTES // layout.dtype.itemsize)
+
+
+def aligned_strides(layout: Layout) -> tuple[int, int, int]:
+    batch, position, column = layout.strides
+    return batch // alignment(layout), position // alignment(layout), column
+
+
+def specialise(
+    site: Site, score: str, keys: Layout, values: Layout | None, feature_width: int, tile: tiles.Tile
+) -> Spec:
+    key_chunks = tiles.ceil_div(keys.shape[2], tile.block_k)
+    one_tile = values is None and key_chunks == 1
+    values = values or keys
+    block_v = tile.block_k if one_tile else tiles.power_of_two(values.shape[2])
+
+    def lanes(layout: Layout, block: int) -> int:
+        return max(1, min(tile.block_s, 32 * tile.warps * alignment(layout) // block))
+
+    precision = _TRITON_DTYPES[keys.dtype]
+    spec = Spec(
+        score=score,
+        key_width=keys.shape[2],
+        value_width=values.shape[2],
+        feature_width=feature_width,
+        key_align=alignment(keys),
+        value_align=alignment(values),
+        block_s=tile.block_s,
+        block_k=tile.block_k,
+        block_v=block_v,
+        block_f=max(tiles.MIN_DOT_SIZE, tiles.power_of_two(feature_width)) if feature_width > 1 else 1,
+        key_chunks=key_chunks,
+        key_lanes=lanes(keys, tile.block_k) if key_chunks == 1 else 1,
+        value_lanes=lanes(values, block_v),
+        one_tile=one_tile,
+        stages=tile.stages,
+        precision=precision,
+        # The interpreter multiplies the raw bits of bf16 operands, so there they are widened once rounded.
+        dot_dtype=tl.float32 if site.interpreted else precision,
+    )
+    return Spec(*map(tl.constexpr, spec))

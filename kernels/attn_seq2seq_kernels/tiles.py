@@ -1,0 +1,80 @@
+"""The rule that picks tiles. It is not `triton.autotune`, which stalls, syncs and breaks graph capture."""
+
+import functools
+from typing import NamedTuple
+
+import torch
+
+BYTES_PER_ITERATION = 16 * 1024
+MAX_SPLITS = 64
+MIN_DOT_SIZE = 16
+_SPLIT_ROWS_OVER_BYTES = 256 * 1024
+_MIN_BYTES_PER_SPLIT = 32 * 1024
+_H100_PROCESSORS = 132
+
+
+class Tile(NamedTuple):
+    block_s: int  # source positions per iteration
+    block_k: int  # key columns scored at once
+    warps: int
+    stages: int  # depth of the load pipeline
+    splits: int  # programs per query
+
+
+class Problem(NamedTuple):
+    rows: int  # B * N
+    source_length: int
+    key_width: int
+    value_width: int
+    feature_width: int
+    shared: bool  # the keys are the values
+    itemsize: int
+    processors: int
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def power_of_two(at_least: int) -> int:
+    return 1 << (at_least - 1).bit_length()
+
+
+@functools.cache
+def processors(device: torch.device) -> int:
+    if device.type == "cuda" and torch.cuda.is_available():
+        return int(torch.cuda.get_device_properties(device).multi_processor_count)
+    return _H100_PROCESSORS
+
+
+def choose(problem: Problem) -> Tile:
+    """Only `splits` depends on B or S, so that neither causes a compile."""
+    block_k, block_v = power_of_two(problem.key_width), power_of_two(problem.value_width)
+    widest = max(block_k, block_v)
+    warps = 8 if widest > 2048 else 4
+    if problem.feature_width > 1:
+        # The features go through tl.dot, whose operands must fit in registers beside the value tile.
+        warps = 8 if widest > 256 else 4
+        block_k = min(max(block_k, MIN_DOT_SIZE), 128 if problem.itemsize == 2 else 32)
+        block_s = min(MIN_DOT_SIZE, 32 * 32 * warps // block_v)
+    else:
+        position_bytes = problem.itemsize * (block_k if problem.shared else block_k + block_v)
+        block_s = min(64, power_of_two(ceil_div(BYTES_PER_ITERATION, position_bytes) + 1) // 2)
+    return Tile(block_s, block_k, warps, stages=3, splits=_splits(problem))
+
+
+def _splits(problem: Problem) -> int:
+    """Splitting costs a second launch, so it is kept for long rows that are too few to fill the GPU."""
+    width = problem.key_width + (0 if problem.shared else problem.value_width)
+    row_bytes = problem.source_length * width * problem.itemsize
+    if problem.rows >= problem.processors or row_bytes <= _SPLIT_ROWS_OVER_BYTES:
+        return 1
+    return min(ceil_div(2 * problem.processors, problem.rows), row_bytes // _MIN_BYTES_PER_SPLIT, MAX_SPLITS)
+
+
+def choose_for_additive_gradients(keys_shape: tuple[int, ...], processors: int) -> Tile:
+    """That kernel is bound by arithmetic: small tiles, and enough programs to hide its latency."""
+    batch, source_length, key_width = keys_shape
+    block_s, block_k = 32, min(max(power_of_two(key_width), MIN_DOT_SIZE), 64)
+    wanted = ceil_div(8 * processors, batch * ceil_div(key_width, block_k))
+    return Tile(block_s, block_k, warps=4, stages=2, splits=min(wanted, ceil_div(source_length, block_s)))

@@ -1,0 +1,27 @@
+from pathlib import Path
+
+from setuptools import find_packages, setup
+
+TRANSLATOR = ["matplotlib>=3.8", "sacrebleu>=2.4", "safetensors>=0.4", "tqdm>=4.66"]
+BENCH = ["matplotlib>=3.8", "pytest>=8", "pytest-benchmark>=5"]
+TEST = [*TRANSLATOR, *BENCH, "hypothesis", "onnx", "onnxruntime", "onnxscript", "pytest-xdist", "setuptools>=70.1"]
+
+setup(
+    name="attn-seq2seq",
+    version="0.1.0",
+    description="Fused Triton attention for recurrent decoders",
+    long_description=(Path(__file__).parent / "README.md").read_text(encoding="utf-8"),
+    long_description_content_type="text/markdown",
+    python_requires=">=3.11",
+    # `kernels` is only a source root: that import name belongs to another package.
+    packages=[*find_packages(include=["attn_seq2seq", "attn_seq2seq.*"]), "attn_seq2seq_kernels"],
+    package_dir={"attn_seq2seq_kernels": "kernels/attn_seq2seq_kernels"},
+    package_data={"attn_seq2seq": ["py.typed"], "attn_seq2seq_kernels": ["py.typed"]},
+    install_requires=[
+        "torch>=2.11",
+        "numpy",  # torch warns at import without it, and Triton's interpreter needs it
+        "triton>=3.6; sys_platform == 'linux' and (platform_machine == 'x86_64' or platform_machine == 'aarch64')",
+    ],
+    extras_require={"translator": TRANSLATOR, "bench": BENCH, "test": TEST, "dev": [*TEST, "mypy", "ruff"]},
+    entry_points={"console_scripts": ["attn-seq2seq = attn_seq2seq.cli:main"]},
+)
