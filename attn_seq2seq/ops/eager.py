@@ -1,37 +1,42 @@
-"""The eager backend: the kernels' interface, on torch ops. Nothing here is recorded by autograd."""
+"""The eager backend: the kernels' interface, on torch ops. Nothing here is recorded by autograd.
+
+NaN in padding and rows with nothing kept both need extra passes. A CPU first tries without them, and looks at
+its small result: only if that is not finite does it go again, carefully. Elsewhere, looking would stall the
+stream, so the memory has zeroed its padding and every step is careful about the rest.
+"""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from attn_seq2seq_kernels.interface import Options, Step
 
-from . import eager_additive, reference
-from .modes import can_read, cast, without_autocast
+from . import eager_additive, eager_rows, reference
+from .modes import cast, without_autocast
 from .plain import widen
+
+_NEGATIVE_INFINITY = torch.tensor(-math.inf, dtype=torch.float32, device="cpu")  # `where` is slower on a float
 
 
 def forward(step: Step, options: Options, save: bool) -> tuple[Tensor, Tensor | None, Tensor | None]:
     single = step.query.dim() == 2
     step = widen(step)
     keep = reference.kept_positions(step)
-    values = step.keys if step.values is None else step.values
-    with without_autocast(values.device.type):
-        if step.vector is None:
-            scores = torch.bmm(step.query, step.keys.mT)
-        else:
-            scores = eager_additive.scores(step, options.score)
-        weights = reference.masked_softmax(scores if options.scale == 1 else scores.mul_(options.scale), keep)
-        context = torch.bmm(weights, values)
-        if keep is not None and _padding_may_have_leaked(context, step):
-            context = torch.bmm(weights, reference.zero_padding(values, keep))
+    with without_autocast(step.keys.device.type):
+        if keep is None or _may_look(step):
+            context, weights = _hopeful_forward(step, options, keep)
+        if keep is not None and (not _may_look(step) or not context.numel() or not math.isfinite(context.sum())):
+            step = _without_padding(step, keep)
+            weights = reference.masked_softmax(_scores(step, options), keep)
+            context = torch.bmm(weights, _values(step))
     context = cast(_drop_query_axis(context) if single else context, options.context_dtype)
     if options.weights_dtype is None:
         return context, None, weights
-    # Backward gets a copy of its own, so that the caller may edit the result in place.
-    result = weights.to(options.weights_dtype, copy=save)
-    return context, _drop_query_axis(result) if single else result, weights
+    result = cast(weights.squeeze(1) if single else weights, options.weights_dtype)
+    # Backward keeps weights of its own, so that the caller may edit the result in place.
+    return context, result.clone() if save else result, weights
 
 
 def backward(
@@ -42,51 +47,84 @@ def backward(
     factors: Tensor,
     need_features: bool,
 ) -> tuple[Tensor, Tensor | None]:
-    query_shape, features_shape = step.query.shape, None if step.features is None else step.features.shape
+    single = step.query.dim() == 2
     step, weights = widen(step), saved
     keep = reference.kept_positions(step)
-    values = step.keys if step.values is None else step.values
-    context_shape = (*weights.shape[:2], values.shape[2])
     grad_context, grad_weights = upstream
     if grad_context is None:
-        grad_context = weights.new_zeros(context_shape)
-    # A stride-0 gradient, as from sum(), would send bmm down a slow path.
-    grad_context = cast(grad_context, weights.dtype).reshape(context_shape).contiguous()
-
-    with without_autocast(values.device.type):
-        grad_scores = torch.bmm(grad_context, values.mT)
-        if grad_weights is not None:
-            grad_scores += grad_weights.reshape(weights.shape)
+        grad_context = weights.new_zeros(*weights.shape[:2], _values(step).shape[2])
+    else:  # a stride-0 gradient, as from sum(), would send bmm down a slow path
+        grad_context = cast(grad_context.unsqueeze(1) if single else grad_context, weights.dtype).contiguous()
+    if grad_weights is not None:
+        grad_weights = cast(grad_weights.unsqueeze(1) if single else grad_weights, weights.dtype)
         if keep is not None:
-            grad_scores = torch.where(keep, grad_scores, 0.0)
-        grad_scores.sub_((grad_scores * weights).sum(-1, keepdim=True)).mul_(weights)
-        if options.scale != 1:
-            grad_scores.mul_(options.scale)
-        if keep is not None and step.features is not None:
-            step = step._replace(features=reference.zero_padding(step.features, keep))
-        grad_query, grad_features = _score_backward(step, options.score, grad_scores, need_features)
-        if keep is not None and _padding_may_have_leaked(grad_query, step):
-            step = step._replace(keys=reference.zero_padding(step.keys, keep))
-            grad_query, grad_features = _score_backward(step, options.score, grad_scores, need_features)
+            grad_weights = torch.where(keep, grad_weights, 0.0)
+    if keep is not None and step.features is not None:
+        step = step._replace(features=reference.zero_padding(step.features, keep))
+
+    with without_autocast(step.keys.device.type):
+        known = (options, weights, grad_context, grad_weights, need_features)
+        if keep is None or _may_look(step):
+            grad_scores, grad_query, grad_features = _backward(step, keep, *known)
+        if keep is not None and (not _may_look(step) or not math.isfinite(grad_query.sum())):
+            grad_scores, grad_query, grad_features = _backward(_without_padding(step, keep), None, *known)
         parts = [step.query, grad_scores, grad_context, weights]
         torch.cat(parts if step.features is None else [*parts, step.features.flatten(2)], -1, out=factors)
-    if grad_features is not None and features_shape is not None:
-        grad_features = grad_features.view(features_shape)
-    return grad_query.view(query_shape), grad_features
+    if single:
+        return grad_query.squeeze(1), None if grad_features is None else grad_features.squeeze(1)
+    return grad_query, grad_features
 
 
-def _score_backward(step: Step, score: str, grad_scores: Tensor, need_features: bool) -> tuple[Tensor, Tensor | None]:
+def _may_look(step: Step) -> bool:
+    return step.keys.is_cpu and not torch.compiler.is_compiling()
+
+
+def _values(step: Step) -> Tensor:
+    return step.keys if step.values is None else step.values
+
+
+def _without_padding(step: Step, keep: Tensor) -> Step:
+    if step.step_mask is None and not _may_look(step):
+        return step
+    return step._replace(keys=reference.zero_padding(step.keys, keep), values=reference.zero_padding(step.values, keep))
+
+
+def _scores(step: Step, options: Options) -> Tensor:
     if step.vector is None:
-        return torch.bmm(grad_scores, step.keys), None
-    return eager_additive.step_gradients(step, score, grad_scores, need_features)
+        scores = torch.bmm(step.query, step.keys.mT)
+    else:
+        scores = eager_additive.scores(step, options.score)
+    return scores if options.scale == 1 else scores.mul_(options.scale)
 
 
-def _padding_may_have_leaked(result: Tensor, step: Step) -> bool:
-    """NaN or inf in padding survives a zero weight. Looking at the small result spares a pass over the keys.
+def _hopeful_forward(step: Step, options: Options, keep: Tensor | None) -> tuple[Tensor, Tensor]:
+    if _may_look(step) and eager_rows.suits(step):
+        return eager_rows.forward(step, options.scale, keep)
+    scores = _scores(step, options)
+    weights = (scores if keep is None else torch.where(keep, scores, _NEGATIVE_INFINITY)).softmax(-1)
+    return torch.bmm(weights, _values(step)), weights
 
-    Where looking would stall a stream, the memory has zeroed its own padding, which leaves only the step's.
-    """
-    return not math.isfinite(result.sum()) if can_read(result) else step.step_mask is not None
+
+def _backward(
+    step: Step,
+    keep: Tensor | None,
+    options: Options,
+    weights: Tensor,
+    grad_context: Tensor,
+    grad_weights: Tensor | None,
+    need_features: bool,
+) -> tuple[Tensor, Tensor, Any]:
+    """The gradients of the scores, the query and the features."""
+    if _may_look(step) and eager_rows.suits(step):
+        return *eager_rows.backward(step, options.scale, keep, weights, grad_context, grad_weights), None
+    total = torch.bmm(grad_context, _values(step).mT)
+    total = total if grad_weights is None else total.add_(grad_weights)
+    grad_scores = torch._softmax_backward_data(total, weights, -1, weights.dtype)
+    if options.scale != 1:
+        grad_scores.mul_(options.scale)
+    if step.vector is None:
+        return grad_scores, torch.bmm(grad_scores, step.keys), None
+    return grad_scores, *eager_additive.step_gradients(step, options.score, grad_scores, need_features)
 
 
 def _drop_query_axis(tensor: Tensor) -> Tensor:

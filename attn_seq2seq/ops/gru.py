@@ -9,7 +9,7 @@ from torch import Tensor
 from . import backends, custom_ops, plain, reference
 from .backends import Backend
 from .deferred import Slots, join, outer_sum
-from .modes import autocast_dtype, backward_needs_plain_ops, cast, needs_plain_ops, without_autocast
+from .modes import autocast_dtype, backward_needs_plain_ops, cast, direct_apply, needs_plain_ops, without_autocast
 from .per_loop import Mode, Watch
 
 
@@ -63,7 +63,7 @@ class GRUStepNode(torch.autograd.Function):
         hidden, inputs, _, weight_hh, _, weight_ih, _ = arguments
         needs = ctx.needs_input_grad
         with without_autocast(hidden.device.type):
-            if backward_needs_plain_ops(*upstream):
+            if backward_needs_plain_ops(upstream[0]):
                 return None, *plain.gradients(_plain_step, arguments, upstream), *(None,) * ctx.slots
             grad_from_input, grad_from_hidden, direct = ctx.backend.gru_backward(
                 from_input, from_hidden, hidden, upstream[0]
@@ -72,6 +72,9 @@ class GRUStepNode(torch.autograd.Function):
             grad_inputs = torch.mm(grad_from_input, weight_ih) if needs[2] else None
         factors = (grad_from_hidden, hidden, grad_from_input, inputs)[: ctx.slots]
         return None, grad_hidden, grad_inputs, grad_from_input if needs[3] else None, None, None, None, None, *factors
+
+
+_apply = direct_apply(GRUStepNode)
 
 
 class _Prepared:
@@ -126,5 +129,5 @@ class GRULoop:
         if not torch.is_grad_enabled():
             return backend.gru_forward(*_project(hidden, inputs, projected, prepared.weights), hidden)
         slots = prepared.take_slots(hidden.shape[0])
-        new_hidden: Tensor = GRUStepNode.apply(backend, hidden, inputs, projected, *prepared.weights, *slots)
+        new_hidden: Tensor = _apply(backend, hidden, inputs, projected, *prepared.weights, *slots)
         return new_hidden

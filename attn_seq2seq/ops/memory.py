@@ -14,10 +14,10 @@ from .modes import autocast_dtype, needs_plain_ops
 from .per_loop import Mode, Watch
 from .scores import DOT, Additive, Score
 from .source import Prepared, Source
-from .step import AttentionStep, Call
+from .step import Call, apply_step
 
 _MATMUL_QUERIES = 16  # with more dot queries per source than this, matmuls beat a program per query
-_TINY_ELEMENTS = 1 << 14  # with fewer key elements than this, a CPU gains nothing from deferring
+_TINY_ELEMENTS = 1 << 16  # with fewer key elements than this, a CPU gains nothing from deferring
 
 
 class AttentionMemory:
@@ -118,35 +118,25 @@ class AttentionMemory:
     ) -> tuple[Tensor, Tensor | None]:
         traced, compiling = needs_plain_ops(), torch.compiler.is_compiling()
         prepared, step, options = self._resolve(query, keep_mask, features, need_weights, traced, compiling)
-        bias = prepared.source.bias
-        if traced or self._plain_is_best(prepared, step, compiling):
-            context, weights = plain.attention(step, options)
+        bias, queries = prepared.source.bias, step.query.shape[1] if step.query.dim() == 3 else 1
+        if traced or (prepared.backend != "triton" and _plain_is_best(prepared.backend, step, queries, compiling)):
+            context, weights = plain.attention(step, options, finite=not (traced or compiling) and prepared.is_finite)
             if bias is not None:  # ties the bias in, with a gradient of exactly zero
                 context = context + bias.flatten()[:0].sum().to(context.dtype)
         elif compiling:
             context, weights, _ = custom_ops.attend(*step, *options, bias, prepared.backend)
             weights = weights if need_weights else None
         elif torch.is_grad_enabled():
-            slot = prepared.take_slot(step.query.shape[1:-1].numel()) if defer and prepared.needs_gradient else None
+            slot = prepared.take_slot(queries) if defer and prepared.needs_gradient else None
             backend = backends.load(prepared.backend)
             if slot is None:
                 call = Call(backend, options, prepared.bias_shape)
             else:
                 call = Call(backend, options, prepared.bias_shape, slot.shape, self._rows)
-            context, weights = AttentionStep.apply(*step[:6], bias, slot, step, call)
+            context, weights = apply_step(*step[:6], bias, slot, step, call)
         else:
             context, weights, _ = backends.load(prepared.backend).forward(step, options, False)
         return context if self._batch_first or context.dim() == 2 else context.transpose(0, 1), weights
-
-    @staticmethod
-    def _plain_is_best(prepared: Prepared, step: Step, compiling: bool) -> bool:
-        if prepared.backend == "triton":
-            return False
-        if step.vector is None and step.query.dim() == 3 and step.query.shape[1] > _MATMUL_QUERIES:
-            return prepared.backend == "auto" or compiling
-        if prepared.backend == "auto":
-            return False
-        return compiling or (step.vector is None and step.keys.is_cpu and step.keys.numel() < _TINY_ELEMENTS)
 
     def _resolve(
         self,
@@ -195,3 +185,9 @@ class AttentionMemory:
                 prepared.source if self._rows is None else prepared.source.select(self._rows),
             )
         return self._selected[key]
+
+
+def _plain_is_best(backend: str, step: Step, queries: int, compiling: bool) -> bool:
+    if backend == "auto":
+        return step.vector is None and queries > _MATMUL_QUERIES
+    return compiling or (step.vector is None and step.keys.is_cpu and step.keys.numel() < _TINY_ELEMENTS)

@@ -1,6 +1,7 @@
 """Which of PyTorch's modes a call is running under."""
 
 import contextlib
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -21,13 +22,18 @@ def needs_plain_ops() -> bool:
     )
 
 
-def backward_needs_plain_ops(*upstream: Tensor | None) -> bool:
+def backward_needs_plain_ops(upstream: Tensor) -> bool:
     """True in a backward pass that is itself differentiated (`create_graph`) or batched (`is_grads_batched`)."""
-    if torch.compiler.is_compiling():
-        return False
-    if torch.is_grad_enabled() or torch._C._are_functorch_transforms_active():
-        return True
-    return any(grad is not None and torch._C._functorch.is_legacy_batchedtensor(grad) for grad in upstream)
+    return not torch.compiler.is_compiling() and (
+        torch.is_grad_enabled()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._functorch.is_legacy_batchedtensor(upstream)
+    )
+
+
+def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`function.apply` without its Python wrapper, which serves only the modes of `needs_plain_ops`."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[attr-defined,no-any-return]
 
 
 def can_read(tensor: Tensor) -> bool:

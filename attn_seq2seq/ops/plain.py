@@ -14,16 +14,20 @@ from .modes import cast, sum_dtype, without_autocast
 
 def widen(step: Step) -> Step:
     """The step in fp32 or better, with a query axis."""
-    dtype = sum_dtype(step.keys.dtype)
-    query, keys, values, vector, feature_weight, features = [cast(tensor, dtype) for tensor in step[:6]]
+    query, keys, values, vector, feature_weight, features, lengths, keep_mask, step_mask = step
+    dtype = sum_dtype(keys.dtype)
+    query, keys, values = cast(query, dtype), cast(keys, dtype), cast(values, dtype)
+    if vector is not None:
+        vector, feature_weight, features = cast(vector, dtype), cast(feature_weight, dtype), cast(features, dtype)
     if query.dim() == 2:
         query, features = query.unsqueeze(1), None if features is None else features.unsqueeze(1)
-    return Step(query, keys, values, vector, feature_weight, features, *step[6:])
+    return Step(query, keys, values, vector, feature_weight, features, lengths, keep_mask, step_mask)
 
 
-def attention(step: Step, options: Options) -> tuple[Tensor, Tensor | None]:
+def attention(step: Step, options: Options, finite: bool = False) -> tuple[Tensor, Tensor | None]:
+    """`finite` promises that padding holds no NaN or inf, which saves zeroing it."""
     with without_autocast(step.keys.device.type):
-        context, weights = reference.attention(widen(step), options.score, options.scale)
+        context, weights = reference.attention(widen(step), options.score, options.scale, finite)
     if step.query.dim() == 2:
         context, weights = context.squeeze(1), weights.squeeze(1)
     context = cast(context, options.context_dtype)

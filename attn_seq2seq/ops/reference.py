@@ -8,11 +8,11 @@ from torch import Tensor
 from attn_seq2seq_kernels.interface import Step
 
 
-def attention(step: Step, score: str, scale: float) -> tuple[Tensor, Tensor]:
+def attention(step: Step, score: str, scale: float, finite: bool = False) -> tuple[Tensor, Tensor]:
     """(context (B,N,V), weights (B,N,S)) for a query (B,N,K), in the dtype of the inputs."""
     query, keys, values, vector, feature_weight, features, *_ = step
     keep = kept_positions(step)
-    if keep is not None:  # padding may hold NaN, which a zero weight would not remove
+    if keep is not None and not finite:  # padding may hold NaN, which a zero weight would not remove
         keys, values, features = zero_padding(keys, keep), zero_padding(values, keep), zero_padding(features, keep)
 
     if vector is None:
@@ -47,6 +47,14 @@ def kept_positions(step: Step) -> Tensor | None:
     if keep is None:
         return step.step_mask
     return keep.unsqueeze(1) if step.step_mask is None else keep.unsqueeze(1) & step.step_mask
+
+
+def extents(keys: Tensor, keep: Tensor | None) -> list[int]:
+    """For each source, the position after the last that is kept. It reads the mask, so it is for a CPU."""
+    batch, source_length, _ = keys.shape
+    if keep is None or keep.numel() == 0:
+        return [source_length] * batch
+    return (keep * torch.arange(1, source_length + 1, dtype=torch.int32, device=keep.device)).amax((1, 2)).tolist()
 
 
 def zero_padding(tensor: Tensor | None, keep: Tensor) -> Any:

@@ -1,6 +1,7 @@
 """A batch of sources: the tensors that the caller gave, and those tensors as a backend wants them."""
 
 import functools
+import math
 from typing import Any, NamedTuple
 
 import torch
@@ -77,6 +78,12 @@ class Prepared:
     @functools.cached_property
     def needs_gradient(self) -> bool:
         return any(tensor is not None and tensor.requires_grad for tensor in self.source[:5])
+
+    @functools.cached_property
+    def is_finite(self) -> bool:
+        """False also where looking would stall a stream."""
+        tensors = [tensor for tensor in self.source[:2] if tensor is not None]
+        return all(tensor.is_cpu and math.isfinite(tensor.detach().sum()) for tensor in tensors)
 
     def take_slot(self, queries: int) -> Tensor:
         if queries not in self._slots:

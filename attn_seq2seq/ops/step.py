@@ -10,7 +10,7 @@ from attn_seq2seq_kernels.interface import Options, Step
 
 from . import plain
 from .backends import Backend
-from .modes import backward_needs_plain_ops, sum_dtype, without_autocast
+from .modes import backward_needs_plain_ops, direct_apply, sum_dtype, without_autocast
 from .shared_gradients import SharedGradients, widths_of
 
 
@@ -34,19 +34,20 @@ def gradients(
     ctx: Any, grad_context: Tensor | None, grad_weights: Tensor | None, needs: Sequence[bool]
 ) -> tuple[Tensor | None, ...]:
     """Gradients of (query, keys, values, vector, feature_weight, features, bias, slot); `needs` follows that order."""
-    if grad_context is None and grad_weights is None:
+    either = grad_weights if grad_context is None else grad_context
+    if either is None:
         return (None,) * 8
     *tensors, saved = ctx.saved_tensors
     step, upstream = Step(*tensors), (grad_context, grad_weights)
     backend, options, bias_shape, slot_shape, rows = ctx.call
     query = step.query
-    if backward_needs_plain_ops(grad_context, grad_weights):
+    if backward_needs_plain_ops(either):
         found = plain.gradients(lambda *some: plain.attention(Step._make(some + step[6:]), options), step[:6], upstream)
         return *found, query.new_zeros(bias_shape) if needs[6] else None, None
 
     shape = slot_shape or (query.shape[0], query.shape[1] if query.dim() == 3 else 1, sum(widths_of(step)))
     dtype = sum_dtype(step.keys.dtype)
-    factors = query.new_empty(shape, dtype=dtype) if rows is None else query.new_zeros(shape, dtype=dtype)
+    factors = query.new_empty(size=shape, dtype=dtype) if rows is None else query.new_zeros(size=shape, dtype=dtype)
     own_factors = factors if rows is None else factors[rows]
     grad_query, grad_features = backend.backward(step, options, saved, upstream, own_factors, needs[5])
     if slot_shape:
@@ -73,3 +74,6 @@ class AttentionStep(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *upstream: Any) -> tuple[Tensor | None, ...]:
         return *gradients(ctx, upstream[0], upstream[1], ctx.needs_input_grad), None, None
+
+
+apply_step = direct_apply(AttentionStep)

@@ -1,4 +1,7 @@
-"""Launchers for the attention kernels."""
+"""Launchers for the attention kernels.
+
+They run at every step, so host time counts: `size=` alone saves torch's argument parser a microsecond.
+"""
 
 import math
 from collections.abc import Sequence
@@ -12,30 +15,29 @@ from .additive_gradients import additive_gradients as additive_gradients_kernel
 from .backward import attention_backward, attention_backward_merge
 from .forward import attention_forward, attention_forward_merge
 from .interface import Options, Step, saved_width
-from .launch import Launch, Layout, Site, plan
+from .launch import SMALL_KERNEL, Launch, Layout, Site, plan
 from .spec import Spec, aligned_strides, specialise
 
-_MERGE_WARPS = 4
+_SMALL_TENSORS = [Step._fields.index(name) for name in ("vector", "feature_weight", "lengths", "keep_mask")]
 
 
 def forward(step: Step, options: Options, save: bool) -> tuple[Tensor, Tensor | None, Tensor | None]:
     """(context, weights, what `backward` needs)."""
-    query, keys, values, vector, feature_weight, features, lengths, keep_mask, step_mask = step
-    lengths = _dense(lengths)
-    rest = (_dense(vector), _dense(feature_weight), features, lengths, _dense(keep_mask), step_mask)
+    step = _with_dense_small_tensors(step)
+    query, keys, values, *rest = step
     save = save or options.weights_dtype is not None  # the weights are made from the saved scores
-    chosen: _Forward = plan(_plan_forward, (query, keys, values, *rest), options, save)
-    context = query.new_empty(chosen.context_shape, dtype=options.context_dtype)
+    chosen: _Forward = plan(_plan_forward, step, options, save)
+    context = query.new_empty(size=chosen.context_shape, dtype=options.context_dtype)
     weights = saved = partials = None
     if options.weights_dtype is not None:
-        weights = query.new_empty(chosen.weights_shape, dtype=options.weights_dtype)
+        weights = query.new_empty(size=chosen.weights_shape, dtype=options.weights_dtype)
     if save:
-        saved = query.new_empty(chosen.saved_shape, dtype=torch.float32)
+        saved = query.new_empty(size=chosen.saved_shape, dtype=torch.float32)
     if chosen.merge:
         partials = query.new_empty(chosen.partials, dtype=torch.float32)
     chosen.main(query, keys, keys if values is None else values, *rest, context, weights, saved, partials)
     if chosen.merge:
-        chosen.merge(lengths, context, weights, saved, partials)
+        chosen.merge(step.lengths, context, weights, saved, partials)
     return context, weights, saved
 
 
@@ -51,18 +53,19 @@ def backward(
 
     `upstream` holds the gradients of the context and of the weights.
     """
-    query, keys, values, vector, feature_weight, features, lengths, keep_mask, step_mask = step
-    saved = saved.contiguous()
-    rest = (_dense(vector), _dense(feature_weight), features, _dense(lengths), saved, *upstream)
+    query, keys, values, vector, feature_weight, features, lengths, keep_mask, step_mask = _with_dense_small_tensors(
+        step
+    )
+    rest = (vector, feature_weight, features, lengths, *upstream)
     masked = keep_mask is not None or step_mask is not None
     chosen: _Backward = plan(_plan_backward, (query, keys, values, *rest), options, masked, need_features)
-    grad_query = query.new_empty(query.shape)
-    grad_features = features.new_empty(features.shape) if need_features and features is not None else None
+    grad_query = query.new_empty(size=query.shape)
+    grad_features = features.new_empty(size=features.shape) if need_features and features is not None else None
     partials = query.new_empty(chosen.partials, dtype=torch.float32) if chosen.merge else None
-    results = (factors, grad_query, grad_features, partials)
+    results = (saved.contiguous(), factors, grad_query, grad_features, partials)
     chosen.main(query, keys, keys if values is None else values, *rest, *results)
     if chosen.merge:
-        chosen.merge(features, saved, *results)
+        chosen.merge(features, *results)
     return grad_query, grad_features
 
 
@@ -71,15 +74,8 @@ def additive_gradients(step: Step, score: str, factors: Tensor) -> tuple[Tensor,
 
     Only what the steps share is read from `step`.
     """
-    keys, feature_weight = step.keys, step.feature_weight
-    tensors = (
-        factors.contiguous(),
-        keys,
-        _dense(step.vector),
-        _dense(feature_weight),
-        _dense(step.lengths),
-        _dense(step.keep_mask),
-    )
+    _, keys, _, vector, feature_weight, _, lengths, keep_mask, _ = _with_dense_small_tensors(step)
+    tensors = (factors.contiguous(), keys, vector, feature_weight, lengths, keep_mask)
     launch, partials_shape = plan(_plan_additive_gradients, tensors, score)
     grad_keys = keys.new_empty(keys.shape)
     partials = factors.new_empty(partials_shape)
@@ -88,9 +84,13 @@ def additive_gradients(step: Step, score: str, factors: Tensor) -> tuple[Tensor,
     return grad_keys, sums[:width], None if feature_weight is None else sums[width:].view(width, -1)
 
 
-def _dense(small: Tensor | None) -> Tensor | None:
-    """The small tensors are indexed without strides. A memory has made them contiguous already."""
-    return None if small is None else small.contiguous()
+def _with_dense_small_tensors(step: Step) -> Step:
+    """These are indexed without strides. A memory makes them contiguous, but a compiler or a hook may not."""
+    for index in _SMALL_TENSORS:
+        small = step[index]
+        if small is not None and not small.is_contiguous():
+            step = step._replace(**{Step._fields[index]: small.contiguous()})  # type: ignore[arg-type]
+    return step
 
 
 class _Forward(NamedTuple):
@@ -116,6 +116,7 @@ class _Geometry(NamedTuple):
     spec: Spec
     grid: tuple[int, int, int]
     sizes: tuple[int, int]
+    chunks: int  # passed at run time too: the compiler would unroll a constant loop, and spill
     strides: tuple[int, ...]
     feature_strides: tuple[int, ...]
 
@@ -139,6 +140,7 @@ def _geometry(site: Site, layouts: Sequence[Any], score: str) -> _Geometry:
         key_width=key_width,
         value_width=(values or keys).shape[2],
         feature_width=features.shape[-1] if features else 0,
+        additive=score != "dot",
         shared=values is None,
         itemsize=keys.dtype.itemsize,
         processors=tiles.processors(site.device),
@@ -150,18 +152,19 @@ def _geometry(site: Site, layouts: Sequence[Any], score: str) -> _Geometry:
         specialise(site, score, keys, values, problem.feature_width, tile),
         grid=(rows, tile.splits, 1),
         sizes=(rows // batch, source_length),
+        chunks=tiles.ceil_div(key_width, tile.block_k),
         strides=(*_query_strides(query, 3), *aligned_strides(keys), *aligned_strides(values or keys)),
         feature_strides=_query_strides(features, 4),
     )
 
 
 def _plan_forward(site: Site, layouts: Sequence[Any], options: Options, _save: bool) -> _Forward:
-    problem, tile, spec, grid, sizes, strides, feature_strides = _geometry(site, layouts, options.score)
+    problem, tile, spec, grid, sizes, chunks, strides, feature_strides = _geometry(site, layouts, options.score)
     strides += (*feature_strides, *_query_strides(layouts[-1], 3))
     leading, value_width = layouts[0].shape[:-1], problem.value_width
-    merge = Launch(site, attention_forward_merge, grid, _MERGE_WARPS, *sizes, value_width)
+    merge = Launch(site, attention_forward_merge, grid, SMALL_KERNEL, *sizes, value_width)
     return _Forward(
-        main=Launch(site, attention_forward, grid, tile.warps, *sizes, options.scale, *strides, spec),
+        main=Launch(site, attention_forward, grid, tile.threads, *sizes, chunks, options.scale, *strides, spec),
         merge=merge if tile.splits > 1 else None,
         partials=problem.rows * tile.splits * (value_width + 2),
         context_shape=(*leading, value_width),
@@ -173,12 +176,12 @@ def _plan_forward(site: Site, layouts: Sequence[Any], options: Options, _save: b
 def _plan_backward(
     site: Site, layouts: Sequence[Any], options: Options, masked: bool, _need_features: bool
 ) -> _Backward:
-    problem, tile, spec, grid, sizes, strides, feature_strides = _geometry(site, layouts, options.score)
+    problem, tile, spec, grid, sizes, chunks, strides, feature_strides = _geometry(site, layouts, options.score)
     strides += (*feature_strides, *_query_strides(layouts[-2], 3), *_query_strides(layouts[-1], 3))
-    constants = (masked, tiles.power_of_two(spec.key_chunks.value), spec)
-    merge = Launch(site, attention_backward_merge, grid, _MERGE_WARPS, *sizes, options.scale, *feature_strides, spec)
+    constants = (masked, tiles.power_of_two(chunks), spec)
+    merge = Launch(site, attention_backward_merge, grid, SMALL_KERNEL, *sizes, options.scale, *feature_strides, spec)
     return _Backward(
-        main=Launch(site, attention_backward, grid, tile.warps, *sizes, options.scale, *strides, *constants),
+        main=Launch(site, attention_backward, grid, tile.threads, *sizes, chunks, options.scale, *strides, *constants),
         merge=merge if tile.splits > 1 else None,
         partials=problem.rows * tile.splits * (2 * problem.key_width + 1),
     )
@@ -190,9 +193,11 @@ def _plan_additive_gradients(site: Site, layouts: Sequence[Any], score: str) -> 
     feature_width = feature_weight.shape[1] if feature_weight else 0
     value_width = factors.shape[2] - key_width - source_length * (2 + feature_width)
     values = keys._replace(shape=(batch, source_length, value_width))  # only their width matters here
-    tile = tiles.choose_for_additive_gradients(keys.shape, tiles.processors(site.device))
+    tile = tiles.choose_for_additive_gradients(
+        keys.shape, feature_width > 1, keys.dtype.itemsize, tiles.processors(site.device)
+    )
     spec = specialise(site, score, keys, values, feature_width, tile)
     grid = (batch, tile.splits, spec.key_chunks.value)
     scalars = (factors.shape[1], source_length, *aligned_strides(keys), spec)
-    launch = Launch(site, additive_gradients_kernel, grid, tile.warps, *scalars)
+    launch = Launch(site, additive_gradients_kernel, grid, tile.threads, *scalars)
     return launch, (batch * tile.splits, key_width * (1 + feature_width))

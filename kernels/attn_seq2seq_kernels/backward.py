@@ -73,7 +73,8 @@ def _add_to_chunk(sums: tl.tensor, chunk: tl.tensor, tile: tl.tensor) -> tl.tens
 
 @triton.jit(
     do_not_specialize=[
-        "query", "features", "lengths", "grad_context", "grad_weights", "factors", "queries", "source_length",
+        "query", "features", "lengths", "grad_context", "grad_weights", "saved", "factors",
+        "queries", "source_length", "chunks",
         "query_b", "query_n", "query_k", "keys_b", "keys_s", "values_b", "values_s",
         "features_b", "features_n", "features_s", "features_f",
         "context_b", "context_n", "context_v", "weights_b", "weights_n", "weights_s",
@@ -83,9 +84,9 @@ def _add_to_chunk(sums: tl.tensor, chunk: tl.tensor, tile: tl.tensor) -> tl.tens
 def attention_backward(
     query: tl.tensor, keys: tl.tensor, values: tl.tensor,
     vector: tl.tensor, feature_weight: tl.tensor, features: tl.tensor, lengths: tl.tensor,
-    saved: tl.tensor, grad_context: tl.tensor, grad_weights: tl.tensor,
+    grad_context: tl.tensor, grad_weights: tl.tensor, saved: tl.tensor,
     factors: tl.tensor, grad_query: tl.tensor, grad_features: tl.tensor, partials: tl.tensor,
-    queries: tl.int32, source_length: tl.int32, scale: tl.float32,
+    queries: tl.int32, source_length: tl.int32, chunks: tl.int32, scale: tl.float32,
     query_b: tl.int64, query_n: tl.int64, query_k: tl.int64,
     keys_b: tl.int64, keys_s: tl.int64, keys_k: tl.tensor,
     values_b: tl.int64, values_s: tl.int64, values_v: tl.tensor,
@@ -148,7 +149,7 @@ def attention_backward(
             if grad_features is not None:
                 feature_slopes = feature_slope(slopes, operands, SPEC)
         else:
-            for chunk in tl.range(SPEC.key_chunks, num_stages=SPEC.stages):
+            for chunk in tl.range(chunks, num_stages=SPEC.stages):
                 chunk_operands = load_operands(pointers, key_columns(chunk, SPEC), SPEC)
                 key_chunk = load_tile(key_view, positions, keep, key_columns(chunk, SPEC), SPEC.key_width)
                 chunk_slopes = slope(key_chunk, feature_tile, chunk_operands, SPEC)
@@ -186,7 +187,8 @@ def attention_backward(
 
 @triton.jit(
     do_not_specialize=[
-        "features", "factors", "queries", "source_length", "features_b", "features_n", "features_s", "features_f"
+        "features", "saved", "factors", "queries", "source_length",
+        "features_b", "features_n", "features_s", "features_f",
     ]
 )  # fmt: skip
 def attention_backward_merge(

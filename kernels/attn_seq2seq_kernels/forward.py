@@ -75,7 +75,7 @@ def _store_softmax(
 
 @triton.jit(
     do_not_specialize=[
-        "query", "features", "lengths", "keep_mask", "step_mask", "queries", "source_length",
+        "query", "features", "lengths", "keep_mask", "step_mask", "queries", "source_length", "chunks",
         "query_b", "query_n", "query_k", "keys_b", "keys_s", "values_b", "values_s",
         "features_b", "features_n", "features_s", "features_f", "mask_b", "mask_n", "mask_s",
     ],
@@ -86,7 +86,7 @@ def attention_forward(
     vector: tl.tensor, feature_weight: tl.tensor, features: tl.tensor,
     lengths: tl.tensor, keep_mask: tl.tensor, step_mask: tl.tensor,
     context: tl.tensor, weights: tl.tensor, saved: tl.tensor, partials: tl.tensor,
-    queries: tl.int32, source_length: tl.int32, scale: tl.float32,
+    queries: tl.int32, source_length: tl.int32, chunks: tl.int32, scale: tl.float32,
     query_b: tl.int64, query_n: tl.int64, query_k: tl.int64,
     keys_b: tl.int64, keys_s: tl.int64, keys_k: tl.tensor,
     values_b: tl.int64, values_s: tl.int64, values_v: tl.tensor,
@@ -122,7 +122,7 @@ def attention_forward(
             scores = score(key_tile, feature_tile, operands, SPEC)
         else:
             scores = tl.zeros([SPEC.block_s], tl.float32)
-            for chunk in tl.range(SPEC.key_chunks, num_stages=SPEC.stages):
+            for chunk in tl.range(chunks, num_stages=SPEC.stages):
                 columns = key_columns(chunk, SPEC)
                 key_chunk = load_tile(key_view, positions, keep, columns, SPEC.key_width)
                 scores += score(key_chunk, feature_tile, load_operands(pointers, columns, SPEC), SPEC)

@@ -8,13 +8,14 @@ One program owns a block of one row's hidden units. As in `nn.GRU`, with i and h
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from . import tiles
 from .blocks import load_vector
-from .launch import Launch, Site, plan
+from .launch import SMALL_KERNEL, Launch, Site, plan
 from .scores import tanh
 
 
@@ -73,7 +74,7 @@ def gru_backward(
 def forward(from_input: Tensor, from_hidden: Tensor, hidden: Tensor) -> Tensor:
     """The new state (B,H), from the two matmuls' results (B,3H)."""
     tensors = (from_input.contiguous(), from_hidden.contiguous(), hidden)
-    new_hidden = hidden.new_empty(hidden.shape)
+    new_hidden = hidden.new_empty(size=hidden.shape)
     plan(_plan, tensors)(*tensors, new_hidden)
     return new_hidden
 
@@ -83,8 +84,7 @@ def backward(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The gradients of `forward`'s three arguments."""
     tensors = (from_input.contiguous(), from_hidden.contiguous(), hidden, upstream)
-    gates_shape = from_hidden.shape
-    results = (hidden.new_empty(gates_shape), hidden.new_empty(gates_shape), hidden.new_empty(hidden.shape))
+    results = (torch.empty_like(tensors[1]), torch.empty_like(tensors[1]), hidden.new_empty(size=hidden.shape))
     plan(_plan, tensors)(*tensors, *results)
     return results
 
@@ -94,4 +94,4 @@ def _plan(site: Site, layouts: Sequence[Any]) -> Launch:
     block = min(tiles.power_of_two(width), 256)
     strides = [stride for layout in layouts[2:] for stride in layout.strides]
     kernel = gru_forward if len(layouts) == 3 else gru_backward
-    return Launch(site, kernel, (rows, tiles.ceil_div(width, block), 1), 4, *strides, width, block)
+    return Launch(site, kernel, (rows, tiles.ceil_div(width, block), 1), SMALL_KERNEL, *strides, width, block)

@@ -5,9 +5,8 @@ its tensors as `Layout`s and looks up a plan in a cache. A plan is built from th
 cannot depend on anything that is missing from its key.
 """
 
-import functools
-from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -17,15 +16,16 @@ from triton.runtime import driver
 
 from .interface import KernelError
 
-PlanBuilder = TypeVar("PlanBuilder", bound=Callable[..., Any])
 VECTOR_BYTES = 16
+SMALL_KERNEL = (4, 128)
+_MAX_PLANS = 4096
+_plans: dict[tuple[object, ...], Any] = {}
 
 
 class Layout(NamedTuple):
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     dtype: torch.dtype
-    misalignment: int
 
 
 class Site(NamedTuple):
@@ -38,9 +38,10 @@ class Site(NamedTuple):
 class Launch:
     """A kernel with its grid and every argument but the tensors, which come first in its signature."""
 
-    def __init__(self, site: Site, kernel: Any, grid: tuple[int, int, int], warps: int, *scalars: object):
+    def __init__(self, site: Site, kernel: Any, grid: tuple[int, int, int], threads: tuple[int, int], *scalars: object):
+        """`threads` is (warps, registers per thread)."""
         self._device, self._kernel, self._grid = site.device, kernel, grid
-        self._warps, self._scalars = warps, scalars
+        self._threads, self._scalars, self._interpreted = threads, scalars, site.interpreted
         self._run: Callable[..., None] = self._compile_and_run
         self._guarded = site.device.type == "cuda" and torch.cuda.device_count() > 1
 
@@ -53,7 +54,7 @@ class Launch:
 
     def _compile_and_run(self, *arguments: object) -> None:
         try:
-            compiled = self._kernel[self._grid](*arguments, num_warps=self._warps, enable_fp_fusion=True)
+            compiled = self._kernel[self._grid](*arguments, **self._compile_options())
         except Exception as error:  # no driver, no C compiler, a compile error: Triton has no common type
             raise KernelError(
                 f"Triton could not run {self._kernel.__name__} on {self._device} tensors: {error}. "
@@ -62,32 +63,39 @@ class Launch:
         if isinstance(compiled, CompiledKernel):
             self._run = compiled[self._grid]
 
+    def _compile_options(self) -> dict[str, object]:
+        warps, registers = self._threads
+        options: dict[str, object] = {"num_warps": warps, "enable_fp_fusion": True}
+        if not self._interpreted and driver.active.get_current_target().backend == "cuda":
+            # Without a stated limit, ptxas spills a few registers whenever that reaches the next occupancy step.
+            options["maxnreg"] = registers
+        return options
 
-def _driver_device() -> object:
-    """What Triton keys its compiled kernels by; None where only its interpreter can be running them."""
-    try:
-        return driver.active.get_current_device()
-    except RuntimeError:
-        return None
 
-
-def plan(build: PlanBuilder, tensors: tuple[Any, ...], *settings: object) -> Any:
+def plan(build: Callable[..., Any], tensors: Sequence[Any], *settings: object) -> Any:
     """The cached result of `build(site, layouts, *settings)`. The first tensor must not be None."""
-    layouts = [
-        None if tensor is None else (tensor.shape, tensor.stride(), tensor.dtype, tensor.data_ptr() % VECTOR_BYTES)
-        for tensor in tensors
-    ]
-    return _cached_plan(build, tensors[0].device, _driver_device(), settings, *layouts)
-
-
-@functools.lru_cache(maxsize=4096)
-def _cached_plan(
-    build: PlanBuilder, device: torch.device, driver_device: object, settings: tuple[object, ...], *layouts: Any
-) -> Any:
-    site = Site(device, interpreted=driver_device is None or triton.knobs.runtime.interpret)
-    return build(site, [layout and Layout(*layout) for layout in layouts], *settings)
+    try:
+        driver_device = driver.active.get_current_device()  # what Triton keys its compiled kernels by
+    except RuntimeError:
+        driver_device = None  # no driver: only the interpreter can run anything
+    parts = [build, tensors[0].device, driver_device, settings]
+    for tensor in tensors:
+        if tensor is None:
+            parts.append(None)
+        else:
+            parts += tensor.shape, tensor.stride(), tensor.dtype, tensor.data_ptr() % VECTOR_BYTES
+    key = tuple(parts)
+    found = _plans.get(key)
+    if found is None:
+        if len(_plans) >= _MAX_PLANS:
+            forget_plans()
+        site = Site(tensors[0].device, interpreted=driver_device is None or triton.knobs.runtime.interpret)
+        layouts = [
+            None if tensor is None else Layout(tensor.shape, tensor.stride(), tensor.dtype) for tensor in tensors
+        ]
+        found = _plans[key] = build(site, layouts, *settings)
+    return found
 
 
 def forget_plans() -> None:
-    """For the tile sweep, which replaces the rule that plans were built with."""
-    _cached_plan.cache_clear()
+    _plans.clear()

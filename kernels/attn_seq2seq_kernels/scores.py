@@ -64,8 +64,9 @@ def tanh(x: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
     if tl.float32 == PRECISION:
         result = libdevice.tanh(x)
     else:
-        # A third of the instructions. Its absolute error, 2e-7, is far below the rounding of 16-bit inputs.
-        result = 1.0 - 2.0 / (1.0 + tl.exp2(tl.minimum(x * 2.885390081777927, 60.0, tl.PropagateNan.ALL)))
+        # 1 - 2 / (1 + exp(2x)) in six instructions. Its error, under 1e-6, is far below that of 16-bit inputs.
+        root = tl.rsqrt(1.0 + tl.exp2(x * 2.885390081777927))
+        result = 1.0 - 2.0 * root * root
     return result
 
 

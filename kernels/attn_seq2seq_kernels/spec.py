@@ -52,6 +52,8 @@ def specialise(
     def lanes(layout: Layout, block: int) -> int:
         return max(1, min(tile.block_s, 32 * tile.warps * alignment(layout) // block))
 
+    # Unless a chained tensor-core dot is wider than it is tall, Triton has every warp compute the whole tile.
+    fewest_features = tiles.MIN_DOT_SIZE * (1 if keys.dtype == torch.float32 else 2)
     precision = _TRITON_DTYPES[keys.dtype]
     spec = Spec(
         score=score,
@@ -63,7 +65,7 @@ def specialise(
         block_s=tile.block_s,
         block_k=tile.block_k,
         block_v=block_v,
-        block_f=max(tiles.MIN_DOT_SIZE, tiles.power_of_two(feature_width)) if feature_width > 1 else 1,
+        block_f=max(fewest_features, tiles.power_of_two(feature_width)) if feature_width > 1 else 1,
         key_chunks=key_chunks,
         key_lanes=lanes(keys, tile.block_k) if key_chunks == 1 else 1,
         value_lanes=lanes(values, block_v),

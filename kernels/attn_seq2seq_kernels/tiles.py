@@ -17,8 +17,13 @@ class Tile(NamedTuple):
     block_s: int  # source positions per iteration
     block_k: int  # key columns scored at once
     warps: int
+    registers: int  # per thread, at most
     stages: int  # depth of the load pipeline
     splits: int  # programs per query
+
+    @property
+    def threads(self) -> tuple[int, int]:
+        return self.warps, self.registers
 
 
 class Problem(NamedTuple):
@@ -27,6 +32,7 @@ class Problem(NamedTuple):
     key_width: int
     value_width: int
     feature_width: int
+    additive: bool
     shared: bool  # the keys are the values
     itemsize: int
     processors: int
@@ -50,17 +56,22 @@ def processors(device: torch.device) -> int:
 def choose(problem: Problem) -> Tile:
     """Only `splits` depends on B or S, so that neither causes a compile."""
     block_k, block_v = power_of_two(problem.key_width), power_of_two(problem.value_width)
-    widest = max(block_k, block_v)
-    warps = 8 if widest > 2048 else 4
     if problem.feature_width > 1:
         # The features go through tl.dot, whose operands must fit in registers beside the value tile.
-        warps = 8 if widest > 256 else 4
+        warps = 8 if max(block_k, block_v) > 256 else 4
         block_k = min(max(block_k, MIN_DOT_SIZE), 128 if problem.itemsize == 2 else 32)
         block_s = min(MIN_DOT_SIZE, 32 * 32 * warps // block_v)
-    else:
-        position_bytes = problem.itemsize * (block_k if problem.shared else block_k + block_v)
-        block_s = min(64, power_of_two(ceil_div(BYTES_PER_ITERATION, position_bytes) + 1) // 2)
-    return Tile(block_s, block_k, warps, stages=3, splits=_splits(problem))
+        return Tile(block_s, block_k, warps, registers=255, stages=3, splits=_splits(problem))
+    position_bytes = problem.itemsize * (block_k if problem.shared else block_k + block_v)
+    # Narrow loads need more addresses, and an additive score on one tile more values, than fit at full size.
+    crowded = problem.key_width * problem.itemsize % 16 != 0 or (problem.additive and problem.shared)
+    budget = BYTES_PER_ITERATION // 2 if crowded and problem.itemsize == 2 else BYTES_PER_ITERATION
+    block_s = min(64, power_of_two(ceil_div(budget, position_bytes) + 1) // 2)
+    # Eight warps issue as many instructions in all as four, and hide more latency when programs are few.
+    warps = 8 if block_s * position_bytes >= BYTES_PER_ITERATION // 2 else 4
+    registers = 128 if max(block_k, block_v) <= 2048 else 255  # at 128, two programs share a processor
+    stages = 3 if position_bytes <= BYTES_PER_ITERATION else 2  # some GPUs have only 64 KB of shared memory
+    return Tile(block_s, block_k, warps, registers, stages, _splits(problem))
 
 
 def _splits(problem: Problem) -> int:
@@ -69,12 +80,17 @@ def _splits(problem: Problem) -> int:
     row_bytes = problem.source_length * width * problem.itemsize
     if problem.rows >= problem.processors or row_bytes <= _SPLIT_ROWS_OVER_BYTES:
         return 1
-    return min(ceil_div(2 * problem.processors, problem.rows), row_bytes // _MIN_BYTES_PER_SPLIT, MAX_SPLITS)
+    # Rounded down: a few programs past two per processor would be a second wave.
+    return min(2 * problem.processors // problem.rows, row_bytes // _MIN_BYTES_PER_SPLIT, MAX_SPLITS)
 
 
-def choose_for_additive_gradients(keys_shape: tuple[int, ...], processors: int) -> Tile:
+def choose_for_additive_gradients(keys_shape: tuple[int, ...], with_dot: bool, itemsize: int, processors: int) -> Tile:
     """That kernel is bound by arithmetic: small tiles, and enough programs to hide its latency."""
     batch, source_length, key_width = keys_shape
-    block_s, block_k = 32, min(max(power_of_two(key_width), MIN_DOT_SIZE), 64)
+    block_s = MIN_DOT_SIZE if with_dot else 32
+    widest = 32 if with_dot and itemsize == 4 else 64  # an fp32 tl.dot keeps whole rows in registers
+    block_k = min(max(power_of_two(key_width), MIN_DOT_SIZE), widest)
     wanted = ceil_div(8 * processors, batch * ceil_div(key_width, block_k))
-    return Tile(block_s, block_k, warps=4, stages=2, splits=min(wanted, ceil_div(source_length, block_s)))
+    return Tile(
+        block_s, block_k, warps=4, registers=255, stages=2, splits=min(wanted, ceil_div(source_length, block_s))
+    )
