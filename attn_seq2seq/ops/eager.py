@@ -90,10 +90,7 @@ def _without_padding(step: Step, keep: Tensor) -> Step:
 
 
 def _scores(step: Step, options: Options) -> Tensor:
-    if step.vector is None:
-        scores = torch.bmm(step.query, step.keys.mT)
-    else:
-        scores = eager_additive.scores(step, options.score)
+    scores = torch.bmm(step.query, step.keys.mT) if step.vector is None else eager_additive.scores(step, options.score)
     return scores if options.scale == 1 else scores.mul_(options.scale)
 
 

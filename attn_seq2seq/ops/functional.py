@@ -72,7 +72,8 @@ class FusedAttention(torch.autograd.Function):
         # Casts of the keys are recorded, so that higher derivatives find their way back through them.
         with contextlib.nullcontext() if compiling else torch.enable_grad():
             prepared, step, options = memory._resolve(query, keep_mask, None, True, False, compiling)
-        chosen = custom_ops.TRACEABLE[prepared.backend] if compiling else backends.load(prepared.backend)
+        name = prepared.backend if query.numel() else "eager"
+        chosen = custom_ops.TRACEABLE[name] if compiling else backends.load(name)
         context, weights, saved = chosen.forward(step, options, True)
         remember(ctx, Call(chosen, options), step, saved)
         # Where each input's gradient goes. Compiled by torch 2.11, a tensor passed twice gets only the last one.

@@ -106,7 +106,7 @@ class AttentionMemory:
                 selection._rows = slice(rows.start, rows.start + len(rows))
                 selection._selected = {}
                 return selection
-            index = list(rows)
+            index = list(range(self.shape[0])[index])
         source = self._source if self._batch_first else self._source.batch_first()
         source = source if self._rows is None else source.select(self._rows)
         source = source.select(checks.index(index, source.keys.shape[0]))
@@ -119,7 +119,7 @@ class AttentionMemory:
         traced, compiling = needs_plain_ops(), torch.compiler.is_compiling()
         prepared, step, options = self._resolve(query, keep_mask, features, need_weights, traced, compiling)
         bias, queries = prepared.source.bias, step.query.shape[1] if step.query.dim() == 3 else 1
-        if traced or (prepared.backend != "triton" and _plain_is_best(prepared.backend, step, queries, compiling)):
+        if traced or _plain_is_best(prepared.backend, step, queries, compiling):
             context, weights = plain.attention(step, options, finite=not (traced or compiling) and prepared.is_finite)
             if bias is not None:  # ties the bias in, with a gradient of exactly zero
                 context = context + bias.flatten()[:0].sum().to(context.dtype)
@@ -188,6 +188,10 @@ class AttentionMemory:
 
 
 def _plain_is_best(backend: str, step: Step, queries: int, compiling: bool) -> bool:
+    if step.query.numel() == 0:
+        return True
+    if backend == "triton":
+        return False
     if backend == "auto":
         return step.vector is None and queries > _MATMUL_QUERIES
     return compiling or (step.vector is None and step.keys.is_cpu and step.keys.numel() < _TINY_ELEMENTS)

@@ -33,7 +33,7 @@ def backward_needs_plain_ops(upstream: Tensor) -> bool:
 
 def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     """`function.apply` without its Python wrapper, which serves only the modes of `needs_plain_ops`."""
-    return super(torch.autograd.Function, function).apply  # type: ignore[attr-defined,no-any-return]
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc,no-any-return]
 
 
 def can_read(tensor: Tensor) -> bool:

@@ -89,7 +89,7 @@ def _with_dense_small_tensors(step: Step) -> Step:
     for index in _SMALL_TENSORS:
         small = step[index]
         if small is not None and not small.is_contiguous():
-            step = step._replace(**{Step._fields[index]: small.contiguous()})  # type: ignore[arg-type]
+            step = step._replace(**{Step._fields[index]: small.contiguous()})
     return step
 
 

@@ -1,0 +1,147 @@
+"""The work of `attn-seq2seq check`: results and gradients on this device, against the float64 reference."""
+
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from attn_seq2seq_kernels.interface import DTYPES, Step
+
+from .nn import GRUStep
+from .ops import reference
+from .ops.memory import AttentionMemory
+from .ops.scores import Additive, Dot
+
+__all__: list[str] = []
+
+ERROR_FLOOR = 1e-5
+_STEPS = 2
+Inputs = dict[str, Tensor]
+Outputs = dict[str, Any]
+
+
+class Finding(NamedTuple):
+    """Largest absolute errors against float64."""
+
+    case: str
+    dtype: torch.dtype
+    tensor: str
+    error: float
+    eager_error: float
+
+    @property
+    def limit(self) -> float:
+        return 2 * self.eager_error + ERROR_FLOOR
+
+    @property
+    def passed(self) -> bool:
+        return self.error <= self.limit  # false for NaN
+
+
+class _Case(NamedTuple):
+    score: str
+    batch: int
+    queries: int
+    source_length: int
+    key_width: int
+    value_width: int = 0  # 0: the keys are the values
+    feature_width: int = 0
+
+
+_CASES = {
+    "dot": _Case("dot", 8, 1, 50, 512),
+    "dot, beams, own values": _Case("dot", 16, 3, 37, 127, 130),
+    "dot, one long row": _Case("dot", 1, 1, 2000, 256),
+    "additive": _Case("tanh", 4, 1, 50, 256, 256),
+    "additive, relu": _Case("relu", 4, 2, 37, 63),
+    "coverage": _Case("tanh", 4, 1, 400, 256, 256, 1),
+    "location": _Case("tanh", 4, 1, 60, 128, 512, 32),
+    "location, wide": _Case("tanh", 4, 1, 40, 512, 128, 10),
+}
+
+
+def run(device: torch.device, backend: str) -> Iterator[list[Finding]]:
+    """The findings of each case and dtype."""
+    for dtype in DTYPES:
+        for name, case in _CASES.items():
+            torch.manual_seed(0)
+            yield _compare(name, dtype, device, *_attention(case, device, backend))
+        yield _compare("GRU step", dtype, device, *_gru(backend))
+
+
+Loop = Callable[[Inputs], Outputs]
+
+
+def _compare(
+    name: str, dtype: torch.dtype, device: torch.device, inputs: Inputs, ours: Loop, plain: Loop
+) -> list[Finding]:
+    def results(loop: Loop, precision: torch.dtype) -> Inputs:
+        leaves = {key: nn.Parameter(value.to(device, dtype).to(precision)) for key, value in inputs.items()}
+        outputs = loop(dict(leaves))
+        torch.manual_seed(1)
+        upstream = [torch.randn(output.shape).to(device, dtype).to(precision) for output in outputs.values()]
+        grads = torch.autograd.grad(list(outputs.values()), list(leaves.values()), upstream)
+        found = outputs | {f"grad {key}": grad for key, grad in zip(leaves, grads, strict=True)}
+        return {key: value.detach().double() for key, value in found.items()}
+
+    exact, eager, got = results(plain, torch.float64), results(plain, dtype), results(ours, dtype)
+    return [
+        Finding(name, dtype, key, float((got[key] - value).abs().max()), float((eager[key] - value).abs().max()))
+        for key, value in exact.items()
+    ]
+
+
+def _attention(case: _Case, device: torch.device, backend: str) -> tuple[Inputs, Loop, Loop]:
+    score, batch, queries, source_length, width, value_width, feature_width = case
+    inputs = {
+        "query": torch.randn(_STEPS, batch, queries, width) * (width**-0.5 if score == "dot" else 1),
+        "keys": torch.randn(batch, source_length, width),
+        "values": torch.randn(batch, source_length, value_width),
+        "vector": torch.randn(0 if score == "dot" else width) * width**-0.5,
+        "feature_weight": torch.randn(width, feature_width) * 0.3,
+        "features": torch.randn(_STEPS, batch, queries, source_length, feature_width),
+    }
+    lengths = torch.linspace(source_length, 1, batch).long().to(device)
+    mask = (torch.rand(batch, source_length) < 0.9).to(device)
+
+    def stack(attend: Callable[[Tensor, Any], Any], given: Inputs) -> Outputs:
+        features = given.get("features", [None] * _STEPS)
+        contexts, weights = zip(*map(attend, given["query"], features), strict=True)
+        return {"context": torch.stack(contexts), "weights": torch.stack(weights)}
+
+    def ours(given: Inputs) -> Outputs:
+        weight = given.get("feature_weight")
+        chosen = Dot() if score == "dot" else Additive(given["vector"], feature_weight=weight, activation=score)
+        memory = AttentionMemory(
+            given["keys"], given.get("values"), score=chosen, lengths=lengths, keep_mask=mask, backend=backend
+        )
+        return stack(lambda query, features: memory.attend(query, features=features), given)
+
+    def plain(given: Inputs) -> Outputs:
+        shared = (given["keys"], given.get("values"), given.get("vector"), given.get("feature_weight"))
+        return stack(
+            lambda query, features: reference.attention(Step(query, *shared, features, lengths, mask, None), score, 1),
+            given,
+        )
+
+    return {key: value for key, value in inputs.items() if value.numel()}, ours, plain
+
+
+def _gru(backend: str) -> tuple[Inputs, Loop, Loop]:
+    cell = nn.GRUCell(40, 300)
+    inputs = {"input": torch.randn(_STEPS, 8, 40), "hidden": torch.randn(8, 300), **cell.state_dict()}
+
+    def loop(given: Inputs, make_step: Callable[[nn.GRUCell], Callable[[Tensor, Tensor], Tensor]]) -> Outputs:
+        for name in cell.state_dict():
+            setattr(cell, name, given[name])
+        step, hidden = make_step(cell), given["hidden"]
+        for step_input in given["input"]:
+            hidden = step(step_input, hidden)
+        return {"state": hidden}
+
+    return (
+        inputs,
+        lambda given: loop(given, lambda gru: GRUStep(gru, backend=backend)),
+        lambda given: loop(given, lambda gru: gru),
+    )

@@ -1,0 +1,71 @@
+"""The network: a bidirectional GRU encoder, and an `AttentionDecoder`."""
+
+from collections.abc import Iterable, Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
+
+from ..nn import AdditiveAttention, Attention, AttentionDecoder, DotAttention, GeneralAttention, LocationAttention
+from .settings import Settings
+from .vocabulary import PAD, START
+
+
+def pad(sequences: Sequence[Sequence[int]], device: torch.device) -> tuple[Tensor, Tensor]:
+    """Tokens (B,S) on `device`, and their lengths (B,) on the CPU."""
+    width = max(map(len, sequences))
+    tokens = torch.tensor([[*sequence, *[PAD] * (width - len(sequence))] for sequence in sequences])
+    return tokens.to(device), torch.tensor([len(sequence) for sequence in sequences])
+
+
+def find_device(name: str | torch.device | None) -> torch.device:
+    """The named device, or the GPU if there is one."""
+    try:
+        return torch.empty(0, device=name or ("cuda" if torch.cuda.is_available() else "cpu")).device
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise ValueError(f"--device {name} is not available: {str(error).splitlines()[0]}") from error
+
+
+def _attention(kind: str, size: int, backend: str) -> Attention | None:
+    match kind:
+        case "dot":
+            return DotAttention(size, scale=size**-0.5, backend=backend)
+        case "general":
+            return GeneralAttention(size, size, scale=size**-0.5, backend=backend)
+        case "additive":
+            return AdditiveAttention(size, size, size, backend=backend)
+        case "location":
+            return LocationAttention(size, size, size, filters=8, kernel_size=7, backend=backend)
+    return None
+
+
+class Network(nn.Module):
+    def __init__(self, settings: Settings, source_size: int, target_size: int, backend: str) -> None:
+        super().__init__()
+        embedding, hidden = settings.embedding_size, settings.hidden_size
+        self.embedding = nn.Embedding(source_size, embedding)
+        self.dropout = nn.Dropout(settings.dropout)
+        self.encoder = nn.GRU(embedding, hidden // 2, batch_first=True, bidirectional=True)
+        attention = _attention(settings.attention, hidden, backend)
+        self.decoder = AttentionDecoder(
+            target_size, embedding, hidden, attention, dropout=settings.dropout, backend=backend
+        )
+
+    @torch.no_grad()
+    def start_from_frequencies(self, targets: Iterable[Sequence[int]]) -> None:
+        """Otherwise the first steps learn the tokens' frequencies by saturating the decoder, which then learns slowly."""
+        bias = self.decoder.output.bias
+        counts = torch.tensor([token for target in targets for token in target]).bincount(minlength=len(bias)) + 1
+        bias.copy_((counts / counts.sum()).log())
+
+    def encode(self, source: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
+        """The encoder's outputs (B,S,H), and its summary (B,H): the last state of each direction."""
+        embedded = self.dropout(self.embedding(source))
+        outputs, last = self.encoder(pack_padded_sequence(embedded, lengths, batch_first=True, enforce_sorted=False))
+        return pad_packed_sequence(outputs, batch_first=True)[0], torch.cat((last[0], last[1]), 1)
+
+    def forward(self, source: Tensor, lengths: Tensor, target: Tensor) -> Tensor:
+        """The negative log-likelihood of `target` (B,T), summed over its tokens."""
+        previous = nn.functional.pad(target[:, :-1], (1, 0), value=START)
+        log_probs, _ = self.decoder(previous, *self.encode(source, lengths), lengths=lengths)
+        return nn.functional.nll_loss(log_probs.flatten(0, 1), target.flatten(), ignore_index=PAD, reduction="sum")

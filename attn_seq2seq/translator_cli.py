@@ -1,0 +1,98 @@
+"""The commands `train`, `translate` and `evaluate`: arguments and printing."""
+
+import argparse
+import dataclasses
+import sys
+from pathlib import Path
+
+from .ops import backends
+from .translator import Settings, Translator, evaluate, read_pairs, train
+from .translator.corpus import DEFAULT_ENCODING, Pair, read_lines
+from .translator.training import HELD_OUT, SAVE_EVERY
+from .translator.translation import DEFAULT_BEAM
+
+__all__: list[str] = []
+
+
+def add_arguments(command: str, parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    if command != "train":
+        add("model", metavar="DIR", help="a folder that `train` made")
+        add("--beam", type=int, default=DEFAULT_BEAM, metavar="K", help="beam size; 1 is greedy (default: %(default)s)")
+    if command == "translate":
+        add("file", nargs="?", default="-", metavar="FILE", help="one sentence per line (default: standard input)")
+        add("--plot", type=Path, metavar="PNG", help="draw the first sentences' alignments")
+    else:
+        add("pairs", metavar="PAIRS", help="a source and a target on each line")
+        add("--delimiter", default="\t", metavar="CHAR", help="what parts the columns (default: a tab)")
+        add("--quoted", action=argparse.BooleanOptionalAction, help="whether quote marks wrap fields, as in CSV")
+        add("--header", action=argparse.BooleanOptionalAction, help="whether the first pair names the columns")
+    add("--encoding", default=DEFAULT_ENCODING, metavar="NAME", help="of the input (default: %(default)s)")
+    if command == "train":
+        add("--out", required=True, type=Path, metavar="DIR", help="the model folder")
+        add("--resume", action="store_true", help="go on from the checkpoint in DIR, with its settings")
+        add("--overwrite", action="store_true", help="replace the model in DIR")
+        add(
+            "--save-every",
+            type=int,
+            default=SAVE_EVERY,
+            metavar="N",
+            help="steps per checkpoint (default: %(default)s)",
+        )
+        for setting in dataclasses.fields(Settings):
+            choices = setting.metadata["choices"]
+            add(
+                f"--{setting.name.replace('_', '-')}",
+                type=type(setting.default),
+                choices=choices,
+                metavar=None if choices else "N",
+                help=f"{setting.metadata['help']} (default: {setting.default})",
+            )
+    add("--device", help="such as cpu or cuda:1 (default: the GPU if there is one)")
+    add("--backend", choices=backends.NAMES, default="auto", help="(default: %(default)s)")
+    parser.set_defaults(run={"train": _train, "translate": _translate, "evaluate": _evaluate}[command])
+
+
+def _pairs(options: argparse.Namespace) -> list[Pair]:
+    delimiter = "\t" if options.delimiter == r"\t" else options.delimiter
+    return read_pairs(
+        options.pairs, options.encoding, delimiter=delimiter, quoted=options.quoted, header=options.header
+    )
+
+
+def _load(options: argparse.Namespace) -> Translator:
+    return Translator.load(options.model, device=options.device, backend=options.backend)
+
+
+def _train(options: argparse.Namespace) -> None:
+    if Path(options.pairs).resolve() == (options.out / HELD_OUT).resolve():
+        raise ValueError(f"training would replace {options.pairs}; choose another --out")
+    names = ["resume", "overwrite", "device", "backend", "save_every", *(f.name for f in dataclasses.fields(Settings))]
+    given = {name: getattr(options, name) for name in names if getattr(options, name) is not None}
+    train(_pairs(options), options.out, **given)
+
+
+def _translate(options: argparse.Namespace) -> None:
+    translator = _load(options)
+    if options.plot and translator.settings.attention == "none":
+        raise ValueError("--plot needs an alignment, and this model was trained with --attention none")
+    if options.plot and not options.plot.parent.is_dir():
+        raise ValueError(f"--plot: there is no folder {options.plot.parent}")
+    lines = read_lines(sys.stdin.fileno() if options.file == "-" else options.file, options.encoding)
+    typing = options.file == "-" and sys.stdin.isatty()  # a person wants each answer at once
+    translations = []
+    for sentences in ([line] for line in lines) if typing else [list(lines)]:
+        for translation in translator.align(sentences, options.beam):
+            print(translation.text, flush=typing)
+            translations.append(translation)
+    if options.plot:
+        from .translator import plot  # matplotlib is slow to load
+
+        plot.draw(translations, options.plot)
+
+
+def _evaluate(options: argparse.Namespace) -> None:
+    scores = evaluate(_load(options), _pairs(options), options.beam)
+    print(f"BLEU         {scores.bleu:5.1f}  ({scores.bleu_signature})")
+    print(f"chrF         {scores.chrf:5.1f}")
+    print(f"exact match  {scores.exact_match:5.1f}%  of {scores.sources} sources")

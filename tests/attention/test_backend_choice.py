@@ -1,0 +1,147 @@
+"""Which backend runs, and what happens when the kernels cannot."""
+
+import subprocess
+import sys
+import warnings
+
+import pytest
+import torch
+from machine import DEVICE, ROOT, Ops, running_kernels
+from oracle import SCORES, assert_as_reference, one_step, tensors
+
+from attn_seq2seq import attend
+from attn_seq2seq.nn import GRUStep
+from attn_seq2seq.ops import backends
+
+
+@pytest.fixture
+def as_if_on_a_gpu(monkeypatch):
+    monkeypatch.setattr(backends, "_is_gpu", lambda device: True)
+    monkeypatch.setattr(backends, "_obstacles", {})
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device=None: (9, 0))
+    backends._kernels.cache_clear()
+    with running_kernels():
+        yield
+    backends._kernels.cache_clear()
+
+
+def ran_eager(query, keys, **options):
+    with Ops() as ops:
+        attend(query.to(DEVICE), keys.to(DEVICE), **options)
+    return "bmm" in ops.names
+
+
+def test_a_cpu_runs_eager_without_a_word():
+    with warnings.catch_warnings(), Ops() as ops:
+        warnings.simplefilter("error")
+        attend(torch.ones(2, 8), torch.ones(2, 5, 8))
+    assert "bmm" in ops.names
+
+
+def test_importing_and_running_eager_loads_neither_triton_nor_the_extras():
+    code = (
+        "import sys; sys.path.append('kernels'); import torch, attn_seq2seq; "
+        "attn_seq2seq.attend(torch.ones(1, 2), torch.ones(1, 3, 2)); "
+        "print(*{'triton', 'sacrebleu', 'safetensors', 'matplotlib'} & set(sys.modules))"
+    )
+    assert subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True).strip() == ""
+
+
+@pytest.mark.kernels
+def test_auto_uses_the_kernels_within_their_limits(as_if_on_a_gpu):
+    assert not ran_eager(torch.ones(2, 8), torch.ones(2, 5, 8))
+    assert ran_eager(torch.ones(2, 8).double(), torch.ones(2, 5, 8).double())
+    assert ran_eager(torch.ones(1, 4097), torch.ones(1, 2, 4097))
+    assert ran_eager(torch.ones(1, 17, 8), torch.ones(1, 5, 8))  # many queries are a matmul's job
+
+
+@pytest.mark.parametrize(("width", "dtype"), [(4097, torch.float32), (8, torch.float64)])
+def test_triton_refuses_what_is_past_its_limits(width, dtype):
+    with pytest.raises(ValueError, match=f"widths up to 4096.*got {dtype}, width {width}"):
+        attend(torch.ones(1, width, dtype=dtype), torch.ones(1, 2, width, dtype=dtype), backend="triton")
+
+
+@pytest.mark.kernels
+def test_the_environment_overrides_only_auto(monkeypatch):
+    query, keys = torch.ones(2, 8), torch.ones(2, 5, 8)
+    monkeypatch.setenv("ATTN_SEQ2SEQ_BACKEND", "triton")
+    with running_kernels():
+        assert not ran_eager(query, keys)
+        assert ran_eager(query, keys, backend="eager")
+    monkeypatch.setenv("ATTN_SEQ2SEQ_BACKEND", "fast")
+    with pytest.raises(ValueError, match="ATTN_SEQ2SEQ_BACKEND must be"):
+        attend(query, keys)
+
+
+@pytest.mark.kernels
+def test_triton_says_why_it_cannot_run_cpu_tensors():
+    with pytest.raises(RuntimeError, match=r"could not run attention_forward on cpu tensors.*need a GPU"):
+        attend(torch.ones(2, 8), torch.ones(2, 5, 8), backend="triton")
+
+
+def _falls_back_with_one_warning(score, cause):
+    program = one_step(lengths=[5, 2])
+
+    def poisoned(make, t):
+        t.keys.detach()[1, 2:] = torch.nan
+        return program(make, t)
+
+    with pytest.warns(RuntimeWarning, match=cause) as caught:
+        for _ in range(2):
+            assert_as_reference(program, tensors(score), "auto", torch.float16, ours_program=poisoned)
+    assert sum("running eager" in str(warning.message) for warning in caught) == 1
+
+
+@pytest.mark.kernels
+def test_an_old_gpu(as_if_on_a_gpu, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device=None: (7, 5))
+    _falls_back_with_one_warning("dot", "compute capability is 7.5")
+
+
+@pytest.mark.kernels
+def test_no_triton(as_if_on_a_gpu, monkeypatch):
+    monkeypatch.delattr("attn_seq2seq_kernels.attention", raising=False)
+    monkeypatch.setitem(sys.modules, "attn_seq2seq_kernels.attention", None)
+    _falls_back_with_one_warning("dot", "need Triton")
+    with pytest.raises(RuntimeError, match="need Triton"):
+        attend(torch.ones(2, 8), torch.ones(2, 5, 8), backend="triton")
+
+
+def _break(monkeypatch, name):
+    from triton.runtime.jit import JITFunction
+
+    from attn_seq2seq_kernels import launch
+
+    run = JITFunction.run
+
+    def failing(kernel, *arguments, **options):
+        if kernel.__name__ == name:
+            raise RuntimeError("Failed to find C compiler")
+        return run(kernel, *arguments, **options)
+
+    monkeypatch.setattr(JITFunction, "run", failing)
+    launch.forget_plans()
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize(
+    ("score", "kernel"),
+    [(score, kernel) for score in SCORES for kernel in ("attention_forward", "attention_backward")]
+    + [("location", "additive_gradients")],
+)
+def test_a_kernel_that_fails_to_compile(as_if_on_a_gpu, score, kernel):
+    with pytest.MonkeyPatch.context() as patch:
+        _break(patch, kernel)
+        _falls_back_with_one_warning(score, "Failed to find C compiler")
+        with pytest.raises(RuntimeError, match=f"{kernel}.*Failed to find C compiler"):
+            assert_as_reference(one_step(), tensors(score), "triton")
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("kernel", ["gru_forward", "gru_backward"])
+def test_a_gru_kernel_that_fails_to_compile(as_if_on_a_gpu, kernel):
+    cell, state = torch.nn.GRUCell(4, 4).to(DEVICE), torch.randn(2, 4, device=DEVICE)
+    with pytest.MonkeyPatch.context() as patch, pytest.warns(RuntimeWarning, match="C compiler"):
+        _break(patch, kernel)
+        got = torch.autograd.grad(GRUStep(cell)(state, state).sum(), list(cell.parameters()))
+    torch.testing.assert_close(got, torch.autograd.grad(cell(state, state).sum(), list(cell.parameters())))

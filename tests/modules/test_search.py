@@ -1,0 +1,198 @@
+import contextlib
+import functools
+import itertools
+import math
+from unittest import mock
+
+import pytest
+import torch
+from machine import DEVICE
+from plain_models import assert_same, decoder_inputs, make_decoder, plain_decoder
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from attn_seq2seq import search
+from attn_seq2seq.graphs import capture_step
+from attn_seq2seq.search import beam_search, greedy_search
+
+END, A, B, START = range(4)
+TOKENS = {"start_token": START, "end_token": END}
+
+
+def from_table(table, default=(-math.inf,) * 3):
+    """A step function whose log-probabilities of (END, A, B) are looked up by the text so far."""
+
+    def step(tokens, codes):
+        codes = codes * 10 + tokens
+        texts = [[str(code)[1:].replace("1", "a").replace("2", "b") for code in row] for row in codes.tolist()]
+        return torch.tensor([[table.get(text, default) for text in row] for row in texts]), codes, None
+
+    return step, torch.zeros(1, dtype=torch.int64)
+
+
+def decode(decoder, encoded, hidden, lengths, search_function=beam_search, **options):
+    state, memory = decoder.start(encoded, hidden, lengths=lengths)
+    return search_function(functools.partial(decoder.step, memory=memory), state, **TOKENS, **options)
+
+
+def rescore(decoder, tokens, encoded, hidden, lengths):
+    tokens = torch.tensor([[START, *tokens]], device=DEVICE)
+    with torch.no_grad():
+        log_probs, weights = plain_decoder(decoder, tokens[:, :-1], encoded[None], hidden[None], lengths[None])
+    return log_probs[0].gather(1, tokens[0, 1:, None]).sum().item(), weights[0].cpu()
+
+
+@pytest.mark.parametrize(("penalty", "best"), [(1.0, [B, B, B, END]), (0.0, [A, END])])
+def test_a_longer_hypothesis_can_win_after_a_shorter_has_ended(penalty, best):
+    table = {
+        "": (-9, -0.5, -0.6),
+        "a": (-0.5, -9, -9),
+        "b": (-9, -9, -0.45),
+        "bb": (-9, -9, -0.1),
+        "bbb": (-0.05, -9, -9),
+    }
+    ((first, second),) = beam_search(
+        *from_table(table), **TOKENS, max_length=9, beam_size=2, n_best=2, length_penalty=penalty
+    )
+    assert first.tokens == best
+    assert sorted([first.log_probability, second.log_probability]) == pytest.approx([-1.2, -1.0])
+    assert first.score == pytest.approx(-0.3 if penalty else -1.0)
+
+
+def test_an_early_end_and_a_beam_wider_than_the_vocabulary():
+    table = {"": (-0.1, -2, -math.inf), "a": (-1, -math.inf, -math.inf)}
+    (found,) = beam_search(*from_table(table), **TOKENS, max_length=5, beam_size=8, n_best=8)
+    assert [hypothesis.tokens for hypothesis in found] == [[END], [A, END]]
+
+
+def test_without_an_end_token_the_best_unfinished_hypothesis_is_returned():
+    (found,) = beam_search(*from_table({}, (-math.inf, -2, -1)), **TOKENS, max_length=3, beam_size=2)
+    assert [(hypothesis.tokens, hypothesis.score) for hypothesis in found] == [([B, B, B], -1)]
+
+
+@pytest.mark.parametrize("penalty", [0.0, 0.7, 1.0])
+def test_a_wide_beam_agrees_with_exhaustive_search(penalty):
+    texts = ["".join(letters) for size in range(4) for letters in itertools.product("ab", repeat=size)]
+    table = {text: torch.randn(3).log_softmax(0).tolist() for text in texts}
+    scores = {}
+    for text in texts:
+        tokens = (*(" ab".index(letter) for letter in text), END)
+        scores[tokens] = sum(table[text[:at]][token] for at, token in enumerate(tokens)) / len(tokens) ** penalty
+    (found,) = beam_search(*from_table(table), **TOKENS, max_length=4, beam_size=31, n_best=15, length_penalty=penalty)
+    assert [tuple(hypothesis.tokens) for hypothesis in found] == sorted(scores, key=scores.get, reverse=True)
+    assert [hypothesis.score for hypothesis in found] == pytest.approx(sorted(scores.values(), reverse=True), abs=1e-5)
+
+
+@pytest.mark.parametrize("kind", ["general", "coverage", "location"])
+def test_state_follows_the_parents(backend, kind):
+    decoder, (_, *source) = make_decoder(kind, backend), decoder_inputs()
+    for parameter in decoder.parameters():
+        parameter.detach().mul_(3)
+    with mock.patch.object(search, "_best", wraps=search._best) as best:
+        results = decode(decoder, *source, max_length=5, beam_size=3, n_best=3)
+    assert any((record.parents.diff() < 0).any() for record in best.call_args.args[1]), "no parents swapped"
+    for index, hypotheses in enumerate(results):
+        assert len({tuple(hypothesis.tokens) for hypothesis in hypotheses}) == 3
+        for hypothesis in hypotheses:
+            log_probability, weights = rescore(decoder, hypothesis.tokens, *(tensor[index] for tensor in source))
+            assert hypothesis.log_probability == pytest.approx(log_probability, abs=1e-4)
+            assert END not in hypothesis.tokens[:-1]
+            assert_same(hypothesis.alignment, weights)
+
+
+@pytest.mark.parametrize("check_every", [1, 4])
+def test_a_source_gets_the_same_list_alone_and_beside_a_long_one(check_every):
+    decoder, (_, encoded, hidden, lengths) = make_decoder("location"), decoder_inputs(source=9)
+    options = {"beam_size": 3, "n_best": 3}
+    beside = decode(decoder, encoded, hidden, lengths, max_length=[12, 5], check_every=check_every, **options)[1]
+    alone = decode(decoder, encoded[1:, :2], hidden[1:], lengths[1:], max_length=5, **options)[0]
+    assert [found.tokens for found in beside] == [found.tokens for found in alone]
+    assert [found.score for found in beside] == pytest.approx([found.score for found in alone], abs=1e-5)
+
+
+def test_greedy_takes_the_likeliest_token_at_each_step():
+    table = {"": (-3, -0.5, -0.6), "a": (-2, -3, -1.9), "ab": (-1, -3, -3), "b": (-0.1, -3, -3)}
+    (found,) = greedy_search(*from_table(table), **TOKENS, max_length=9)
+    assert (found.tokens, found.log_probability) == ([A, B, END], pytest.approx(-3.4))
+
+
+def test_the_search_stops_at_the_first_look_after_all_have_ended():
+    step, state = from_table({"": (-0.1, -9, -9)})
+    step = mock.Mock(wraps=step)
+    assert greedy_search(step, state, **TOKENS, max_length=50, check_every=4)[0].tokens == [END]
+    assert step.call_count == 4
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"max_length": 0}, "max_length must be"),
+        ({"max_length": [2, 2]}, "max_length must be"),
+        ({"max_length": 2, "n_best": 6}, "n_best <= beam_size"),
+        ({"max_length": 2, "cuda_graph": True}, "needs the state on a CUDA device"),
+        ({"max_length": 2}, "NaN"),
+    ],
+)
+def test_bad_arguments(options, message):
+    with pytest.raises(ValueError, match=message):
+        beam_search(*from_table({}, (math.nan,) * 3), **TOKENS, **options)
+
+
+class _RecordedGraph(TorchDispatchMode):
+    """Stands in for a CUDA graph: it repeats the recorded ops on the recorded tensors, and refuses a host sync."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        assert func.overloadpacket.__name__ not in ("_local_scalar_dense", "nonzero")
+        if func._schema.is_mutable:  # capture runs nothing
+            self.calls.append((func, args, kwargs or {}, None))
+            return args[0]
+        result = func(*args, **(kwargs or {}))
+        if not func.is_view:
+            self.calls.append((func, args, kwargs or {}, result))
+        return result
+
+    def replay(self):
+        for func, args, kwargs, result in self.calls:
+            fresh = func(*args, **kwargs)
+            for old, new in zip(tree_leaves(result), tree_leaves(fresh), strict=True) if result is not None else ():
+                old.copy_(new)
+
+
+@torch.no_grad()
+def test_replaying_a_captured_step_goes_on_as_the_step_would(monkeypatch):
+    stream = mock.Mock()
+    for name, value in {
+        "CUDAGraph": _RecordedGraph,
+        "graph": lambda graph, stream: graph,
+        "Stream": lambda: stream,
+        "current_stream": lambda: stream,
+        "stream": contextlib.nullcontext,
+        "device": contextlib.nullcontext,
+    }.items():
+        monkeypatch.setattr(torch.cuda, name, value)
+    table, limit = torch.randn(4, 4), torch.tensor([[6], [6]])
+
+    def step(tokens, state):
+        state = state * 0.5 + table[tokens]
+        return (state - torch.eye(4)[END] * 9).log_softmax(-1), state, state
+
+    advance = functools.partial(search._advance, step, end_token=END, limit=limit)
+    wanted = got = advance(search._first_beams(torch.randn(2, 4), 2, 3, START, torch.device("cpu")))[0]
+    replay, records = capture_step(advance, got), []
+    for _ in range(4):
+        (wanted, wanted_record), (got, got_record) = advance(wanted), replay(got)
+        records.append((got_record, wanted_record))
+    assert_same(got, wanted)
+    assert_same(*zip(*records, strict=True))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", ["general", "location"])
+def test_a_graphed_search_finds_the_same(kind):
+    decoder, (_, *source) = make_decoder(kind, "triton"), decoder_inputs()
+    plain, graphed = (decode(decoder, *source, max_length=9, n_best=3, cuda_graph=flag) for flag in (False, True))
+    assert_same(graphed, plain)
