@@ -52,7 +52,7 @@ class FusedAttention(torch.autograd.Function):
         scale: float = 1.0,
         backend: str = "auto",
     ) -> Any:
-        if needs_plain_ops():
+        if needs_plain_ops() or torch.compiler.is_compiling():  # the compiler gets here only after a graph break
             return attend(query, keys, values, scale=scale, lengths=lengths, keep_mask=keep_mask, backend=backend)
         return super().apply(query, keys, values, lengths, keep_mask, scale, backend)
 

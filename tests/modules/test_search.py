@@ -90,7 +90,9 @@ def test_state_follows_the_parents(backend, kind):
         parameter.detach().mul_(3)
     with mock.patch.object(search, "_best", wraps=search._best) as best:
         results = decode(decoder, *source, max_length=5, beam_size=3, n_best=3)
-    assert any((record.parents.diff() < 0).any() for record in best.call_args.args[1]), "no parents swapped"
+    assert any((record.parents.cpu() != torch.arange(3)).any() for record in best.call_args.args[1][1:]), (
+        "no hypothesis changed places"
+    )
     for index, hypotheses in enumerate(results):
         assert len({tuple(hypothesis.tokens) for hypothesis in hypotheses}) == 3
         for hypothesis in hypotheses:

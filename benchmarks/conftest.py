@@ -1,0 +1,69 @@
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import pytest
+import torch
+
+from . import measure, plan
+from .report import Report, describe_machine
+
+DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
+_ON_GPU = DEVICE.type == "cuda"
+_REPORT = pytest.StashKey[Report]()
+_BEGAN = time.monotonic()
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    parser.addoption("--quick", action="store_true", help="a few small rows of every kind")
+    parser.addoption("--threads", type=int, default=1, help="CPU threads (default: 1)")
+    parser.addoption("--report", type=Path, default=Path("benchmark-results"), help="the folder for the report")
+    parser.addoption("--minutes", type=float, help="start no new work after this long (default: 7.25 on a GPU)")
+
+
+def _plan(config: pytest.Config) -> tuple[str, list[plan.Work]]:
+    if config.getoption("quick"):
+        return "quick, a few small rows", plan.QUICK
+    return ("GPU", plan.GPU) if _ON_GPU else ("CPU, with smaller sizes because there is no GPU", plan.CPU)
+
+
+def pytest_report_header(config: pytest.Config) -> str:
+    return f"plan: {_plan(config)[0]}"
+
+
+def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
+    if "contestant" in metafunc.fixturenames:
+        rows = [(work, name) for work in _plan(metafunc.config)[1] for name in work.contestants(_ON_GPU)]
+        metafunc.parametrize(("work", "contestant"), rows, ids=[f"{work.name}-{name}" for work, name in rows])
+
+
+@pytest.fixture(scope="session")
+def report(pytestconfig: pytest.Config) -> Iterator[Report]:
+    torch.set_num_threads(pytestconfig.getoption("threads"))
+    if _ON_GPU:  # fp32 means fp32 for every contestant
+        cudnn: Any = torch.backends.cudnn
+        cudnn.rnn.fp32_precision = cudnn.conv.fp32_precision = "ieee"
+    folder, machine = pytestconfig.getoption("report"), describe_machine(DEVICE)
+    made = pytestconfig.stash[_REPORT] = Report(folder, machine, _plan(pytestconfig)[0], measure.copy_bandwidth(DEVICE))
+    yield made
+    if made.rows:
+        made.plot()
+
+
+@pytest.fixture(autouse=True)
+def _within_the_time_limit(work: plan.Work, report: Report, request: pytest.FixtureRequest) -> None:
+    """Work that has begun is finished, so that no ratio lacks its fastest rival."""
+    if "contestant" in request.fixturenames and any(row.work == work.name for row in report.rows):
+        return
+    minutes = request.config.getoption("minutes") or (7.25 if _ON_GPU else None)
+    if minutes and time.monotonic() - _BEGAN > 60 * minutes:
+        pytest.skip(f"past {minutes} minutes; raise --minutes")
+    torch.compiler.reset()  # or the compiled rival would pay for the guards of earlier work
+
+
+def pytest_terminal_summary(terminalreporter: Any, config: pytest.Config) -> None:
+    if _REPORT in config.stash:
+        terminalreporter.section("attn-seq2seq benchmarks")
+        made = config.stash[_REPORT]
+        terminalreporter.write_line("\n".join([*made.table(), "", f"Saved in {made.folder}"]))

@@ -1,0 +1,121 @@
+"""What is measured. Rows are in order of importance, since a run may be stopped."""
+
+from typing import NamedTuple
+
+import torch
+
+
+class Shape(NamedTuple):
+    name: str
+    batch: int
+    source: int
+    key_width: int
+    value_width: int
+    steps: int
+    features: int = 32  # for the location score
+
+
+class Work(NamedTuple):
+    scope: str  # a key of `workloads.BUILDERS`
+    score: str  # "dot", "additive" or "location"
+    shape: Shape
+    training: bool
+    dtype: torch.dtype = torch.float32
+    compiled: bool = True  # whether torch.compile is among the rivals
+
+    @property
+    def name(self) -> str:
+        mode = "train" if self.training else "infer"
+        return f"{self.scope}-{self.score}-{self.shape.name}-{mode}-{'fp32' if self.dtype == torch.float32 else 'bf16'}"
+
+    @property
+    def steps(self) -> int:
+        return 1 if self.scope == "step" else self.shape.steps
+
+    def contestants(self, on_gpu: bool) -> list[str]:
+        if self.scope in ("host", "translator"):
+            return ["ours", "eager", *["textbook"] * (self.scope == "host")]
+        names = ["ours", "eager", *["sdpa"] * (self.score == "dot"), *["compile"] * self.compiled]
+        graphed = [f"{name}+graph" for name in names] if on_gpu else []
+        return [*names, *["textbook"] * (self.scope == "model"), *graphed]
+
+
+TEXTBOOK = Shape("textbook", 1, 3, 128, 128, 3)
+SENTENCE = Shape("sentence", 64, 12, 256, 256, 12)
+TRANSLATION = Shape("translation", 64, 50, 512, 512, 30)
+SUMMARISATION = Shape("summarisation", 16, 400, 512, 512, 20)
+TACOTRON = Shape("tacotron", 32, 160, 128, 512, 20)
+SPEECH = Shape("speech", 8, 1000, 1024, 1024, 20, features=10)
+LONG_ROW = Shape("long_row", 1, 4096, 512, 512, 20)
+PAST_CACHE = Shape("past_cache", 64, 1000, 1024, 1024, 20)
+LONG_SOURCE = Shape("long_source", 16, 1000, 256, 256, 20)
+NARROW_KEYS = Shape("narrow_keys", 32, 400, 128, 512, 20)
+SMALL_BATCH = Shape("small_batch", 8, 30, 512, 512, 30)
+LARGE_BATCH = Shape("large_batch", 64, 30, 256, 256, 30)
+TINY = Shape("tiny", 2, 4, 16, 16, 32)
+SWEEP = [Shape(f"sweep_{source}", 16, source, 512, 512, 10) for source in (50, 160, 500)]
+
+_BOTH = (True, False)
+_BF16 = torch.bfloat16
+_HOST = Work("host", "dot", TINY, True)
+_TRANSLATOR = Work("translator", "dot", SENTENCE, True)
+
+GPU = [
+    Work("loop", "dot", TRANSLATION, True, _BF16),
+    Work("loop", "additive", TRANSLATION, True, _BF16),
+    Work("loop", "location", TACOTRON, True, _BF16),
+    *(Work("step", "dot", PAST_CACHE, training, dtype) for dtype in (_BF16, torch.float32) for training in _BOTH),
+    Work("decoder", "dot", TRANSLATION, True, _BF16),
+    Work("beam", "dot", TRANSLATION, False, _BF16),
+    Work("model", "dot", LARGE_BATCH, True),
+    *(Work("step", "dot", shape, False, _BF16) for shape in (TEXTBOOK, TRANSLATION, SUMMARISATION, SPEECH, LONG_ROW)),
+    Work("loop", "dot", TRANSLATION, True),
+    Work("loop", "dot", TRANSLATION, False, _BF16),
+    Work("loop", "dot", SPEECH, True, _BF16),
+    Work("loop", "additive", SUMMARISATION, True),
+    Work("loop", "location", SPEECH, True, _BF16),
+    Work("step", "additive", SUMMARISATION, False, _BF16),
+    Work("step", "location", TACOTRON, False),
+    Work("decoder", "location", TACOTRON, True, _BF16),
+    Work("beam", "additive", TRANSLATION, False),
+    Work("model", "dot", TEXTBOOK, False),
+    *(Work("loop", "dot", shape, True, _BF16) for shape in SWEEP),
+    _HOST,
+    _TRANSLATOR,
+]
+
+# Smaller: nothing past the GPU's cache, and bf16 only without large matmuls, which many CPUs emulate.
+CPU = [
+    *(Work("loop", "dot", shape, True) for shape in (TRANSLATION, LONG_SOURCE, SENTENCE, TEXTBOOK)),
+    Work("stateless", "dot", TRANSLATION, True),
+    Work("loop", "additive", NARROW_KEYS, True),
+    *(Work("model", "dot", shape, True) for shape in (SMALL_BATCH, LARGE_BATCH, TEXTBOOK)),
+    _HOST,
+    _TRANSLATOR,
+    Work("loop", "dot", TRANSLATION, True, _BF16),
+    Work("loop", "additive", TRANSLATION, True),
+    Work("loop", "location", TACOTRON, True),
+    *(Work("loop", score, TRANSLATION, False) for score in ("dot", "additive")),
+    Work("loop", "location", TACOTRON, False),
+    *(Work("step", "dot", shape, False) for shape in (TRANSLATION, SUMMARISATION, SPEECH, LONG_ROW)),
+    Work("step", "dot", TRANSLATION, True),
+    Work("decoder", "dot", TRANSLATION, True),
+    Work("decoder", "location", TACOTRON, True),
+    Work("beam", "dot", SMALL_BATCH, False),
+    Work("model", "dot", SMALL_BATCH, False),
+    *(Work("loop", "dot", shape, True) for shape in SWEEP),
+]
+
+_SMALL = Shape("small", 8, 40, 128, 256, 6, features=10)
+QUICK = [
+    Work("loop", "dot", TRANSLATION, True, compiled=False),
+    Work("loop", "dot", SENTENCE, False),
+    *(Work("step", "dot", SENTENCE, training, _BF16, compiled=False) for training in _BOTH),
+    Work("stateless", "dot", SENTENCE, True, compiled=False),
+    *(Work("loop", score, _SMALL, True, compiled=False) for score in ("additive", "location")),
+    Work("decoder", "location", _SMALL, True, compiled=False),
+    Work("beam", "additive", _SMALL, False, compiled=False),
+    Work("model", "dot", TEXTBOOK, True, compiled=False),
+    _HOST,
+    _TRANSLATOR,
+]

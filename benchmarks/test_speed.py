@@ -1,0 +1,100 @@
+"""Every row is checked, then timed. Speed is reported, never asserted.
+
+A machine's speed drifts. So each timed round of a rival follows a round of ours, and ratios come from those pairs.
+"""
+
+import contextlib
+import functools
+import operator
+import statistics
+from typing import Any
+
+import pytest
+import torch
+
+from . import measure, tile_sweep, workloads
+from .conftest import DEVICE
+from .plan import Work
+from .report import Report, Row
+
+_MIN_ROUNDS, _MAX_ROUNDS = 7, 300
+
+
+def _ready(entry: workloads.Entry, cold: bool) -> tuple[workloads.Run, float | None, measure.Profile]:
+    """Build, check, warm up and profile."""
+    run = workloads.build(entry)
+    first = run()
+    error = None if entry.work.scope == "host" else workloads.check(entry, first)
+    run()
+    profile = measure.profile_once(run, entry.device, cold)
+    if entry.graphed and entry.work.scope != "beam":  # a search replays its own step
+        run = measure.graphed(run)
+        error = workloads.check(entry, run())
+        profile = profile._replace(device_seconds=measure.profile_once(run, entry.device, cold).device_seconds)
+    return run, error, profile
+
+
+_ours = functools.lru_cache(maxsize=1)(_ready)
+
+
+def test_speed(benchmark: Any, report: Report, pytestconfig: pytest.Config, work: Work, contestant: str) -> None:
+    name, _, graph = contestant.partition("+")
+    device, context = DEVICE, contextlib.nullcontext()
+    if work.scope == "translator":
+        pytest.importorskip("attn_seq2seq.translator", reason="needs the translator extra")
+    if work.scope == "host":  # the real launch path, with a null launcher
+        device, context = torch.device("cpu"), pytest.importorskip("rig").offline(record=False)
+    entry = workloads.Entry(work, name, device, work.dtype, bool(graph))
+    cold, our_times = work.scope == "step", []
+    settle = functools.partial(measure.evict_cache if cold else measure.synchronize, device)
+
+    with context:
+        ours = _ours(entry._replace(contestant="ours"), cold)
+        run, error, profile = ours if name == "ours" else _ready(entry, cold)
+
+        def before() -> None:
+            if name != "ours":
+                settle()
+                our_times.append(measure.seconds(ours[0], device))
+            settle()
+
+        def timed() -> None:
+            run()
+            measure.synchronize(device)
+
+        budget = 0.25 if DEVICE.type == "cuda" or pytestconfig.getoption("quick") else 2.0
+        rounds = int(budget / (measure.seconds(before, device) + measure.seconds(timed, device)))
+        our_times.clear()
+        benchmark.group = work.name + "+graph" * bool(graph)
+        benchmark.pedantic(timed, setup=before, rounds=min(max(rounds, _MIN_ROUNDS), _MAX_ROUNDS))
+
+    stats = benchmark.stats.stats
+    row = Row(
+        work=work.name,
+        shape=(*work.shape[1:5], work.steps),
+        contestant=name,
+        graphed=bool(graph),
+        sdpa_backend=profile.sdpa_backend if name == "sdpa" else None,
+        wall_seconds=stats.median,
+        spread=stats.iqr / stats.median,
+        rounds=stats.rounds,
+        our_speed=statistics.median(map(operator.truediv, stats.data, our_times)) if our_times else 1.0,
+        device_seconds=profile.device_seconds,
+        tokens=work.shape.batch * work.steps,
+        least_bytes=workloads.least_bytes(work),
+        cold_cache=cold,
+        peak_bytes=profile.peak_bytes,
+        relative_error=error,
+    )
+    benchmark.extra_info.update(vars(row))
+    report.rows.append(row)
+    report.save()
+
+
+@pytest.mark.skipif(DEVICE.type != "cuda", reason="the tile sweep needs a GPU")
+@pytest.mark.parametrize("work", tile_sweep.WORKS, ids=lambda work: work.name)
+def test_tile_sweep(report: Report, pytestconfig: pytest.Config, work: Work) -> None:
+    if pytestconfig.getoption("quick"):
+        pytest.skip("the tile sweep is not quick")
+    report.tile_sweep.append(tile_sweep.sweep(workloads.Entry(work, "ours", DEVICE, work.dtype)))
+    report.save()

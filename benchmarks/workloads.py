@@ -1,0 +1,204 @@
+"""Each piece of work, for each contestant. A builder gives every contestant the same numbers."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from attn_seq2seq import Additive, AttentionEncoderDecoder, AttentionMemory, Dot, attend
+from attn_seq2seq.nn import AdditiveAttention, Attention, AttentionDecoder, DotAttention, LocationAttention
+from attn_seq2seq.search import beam_search
+
+from . import rivals
+from .plan import Work
+
+Run = Callable[[], list[Tensor]]
+VOCABULARY = 5000
+BEAM = 5
+
+
+class Entry(NamedTuple):
+    work: Work
+    contestant: str
+    device: torch.device
+    dtype: torch.dtype  # wider than the work's for the reference, which gets the same rounded inputs
+    graphed: bool = False
+
+    def random(self, *size: int, spread: float = 1.0, leaf: bool = True) -> Tensor:
+        values = (torch.randn(size, device=self.device) * spread).to(self.work.dtype).to(self.dtype)
+        return values.requires_grad_(leaf and self.work.training)
+
+    def place(self, module: nn.Module) -> Any:
+        return module.to(self.work.dtype).to(self.device, self.dtype).train(self.work.training)
+
+    @property
+    def backend(self) -> str:
+        """Never "auto" on a GPU, so that a fallback cannot pass for the kernels."""
+        return "triton" if self.device.type == "cuda" or self.work.scope == "host" else "auto"
+
+
+def ragged_lengths(work: Work) -> Tensor:
+    """Evenly spread from full to half."""
+    return torch.linspace(work.shape.source, work.shape.source / 2, work.shape.batch).ceil().long()
+
+
+def least_bytes(work: Work) -> int:
+    """What attention must move: the unpadded keys and values at each pass, and their gradient once."""
+    _, batch, source, key_width, value_width, *_ = work.shape
+    position = (key_width if work.score == "dot" else key_width + value_width) * work.dtype.itemsize
+    real = batch * source if work.scope == "model" else int(ragged_lengths(work).sum())
+    return position * (real * work.steps * (1 + work.training) + batch * source * work.training)
+
+
+def _finish(entry: Entry, forward: Callable[[], list[Tensor]], leaves: Sequence[Tensor], upstream: Any = None) -> Run:
+    def train() -> list[Tensor]:
+        outputs = forward()
+        return [outputs[-1].detach(), *torch.autograd.grad(outputs, leaves, upstream)]
+
+    return train if entry.work.training else torch.no_grad()(forward)
+
+
+def attention(entry: Entry) -> Run:
+    """Attention alone, on given queries: one step, or a loop with or without a memory."""
+    work, (_, batch, source, width, value_width, _, feature_width) = entry.work, entry.work.shape
+    additive, location, steps = work.score != "dot", work.score == "location", range(work.steps)
+    keys, lengths = entry.random(batch, source, width), ragged_lengths(work).to(entry.device)
+    values = entry.random(batch, source, value_width) if additive else None
+    vector = entry.random(width, spread=width**-0.5) if additive else None
+    weight = entry.random(width, feature_width, spread=0.2) if location else None
+    queries = [entry.random(batch, width, spread=1 if additive else width**-0.5) for _ in steps]
+    features = [entry.random(batch, source, feature_width) if location else None for _ in steps]
+    upstream = [entry.random(batch, value_width, leaf=False) for _ in steps]
+    inputs = list(zip(queries, features, strict=True))
+
+    if entry.contestant == "ours":
+        score = Dot() if vector is None else Additive(vector, feature_weight=weight)
+        options: dict[str, Any] = {"score": score, "lengths": lengths, "backend": entry.backend}
+        start: Callable[[], Any] = functools.partial(AttentionMemory, keys, values, **options)
+        need_weights = work.scope == "host"  # elsewhere sdpa is a rival, and it gives none
+
+        def step(memory: Any, query: Tensor, features: Tensor | None) -> Any:
+            if memory is None:
+                return attend(query, keys, values, features=features, need_weights=False, **options)[0]
+            return memory.attend(query, features=features, need_weights=need_weights)[0]
+
+        if work.scope == "stateless" or (work.scope == "step" and work.training):
+            start = lambda: None  # noqa: E731
+    elif entry.contestant == "textbook":
+        start = lambda: rivals.padding_offsets(keys, lengths).isinf()  # noqa: E731
+        step = lambda padding, query, _: rivals.masked(padding, keys, query)  # noqa: E731
+    else:
+        start = lambda: rivals.Source(keys, values, rivals.padding_offsets(keys, lengths), 1.0, vector, weight)  # noqa: E731
+        step = rivals.step_for(entry.contestant, rivals.attention_step)
+    if work.scope == "step":
+        start = functools.cache(start)  # a lone step does not pay for what a loop does once
+
+    def forward() -> list[Tensor]:
+        shared = start()
+        return [step(shared, *pair) for pair in inputs]
+
+    leaves = [leaf for leaf in (keys, values, vector, weight, *queries, *features) if leaf is not None]
+    return _finish(entry, forward, leaves, upstream)
+
+
+def _decoder(entry: Entry) -> tuple[Any, Tensor, Tensor, Tensor]:
+    """(decoder, encoder outputs, first state, lengths)"""
+    _, batch, source, width, hidden, _, feature_width = entry.work.shape
+    module: Attention = DotAttention(hidden, scale=hidden**-0.5, backend=entry.backend)
+    if entry.work.score == "additive":
+        module = AdditiveAttention(hidden, hidden, width, backend=entry.backend)
+    elif entry.work.score == "location":
+        module = LocationAttention(hidden, hidden, width, filters=feature_width, backend=entry.backend)
+    decoder = entry.place(AttentionDecoder(VOCABULARY, hidden // 2, hidden, module, backend=entry.backend))
+    if entry.contestant != "ours":
+        decoder = rivals.Decoder(decoder, entry.contestant)
+    lengths = ragged_lengths(entry.work).to(entry.device)
+    return decoder, entry.random(batch, source, hidden), entry.random(batch, hidden), lengths
+
+
+def _loss(log_probs: Tensor, targets: Tensor) -> Tensor:
+    return nn.functional.nll_loss(log_probs.flatten(0, 1), targets.flatten())
+
+
+def decoder(entry: Entry) -> Run:
+    """Teacher forcing: embedding, GRU, attention, output layer and loss."""
+    module, encoded, hidden, lengths = _decoder(entry)
+    tokens, targets = torch.randint(VOCABULARY, (2, len(hidden), entry.work.steps), device=entry.device)
+    leaves = [encoded, hidden, *module.parameters()]
+    return _finish(entry, lambda: [_loss(module(tokens, encoded, hidden, lengths=lengths)[0], targets)], leaves)
+
+
+def beam(entry: Entry) -> Run:
+    """Every contestant's step runs under the same search, which never meets an end token."""
+    module, encoded, hidden, lengths = _decoder(entry)
+
+    def search() -> list[Tensor]:
+        state, memory = module.start(encoded, hidden, lengths=lengths)
+        step = functools.partial(module.step, memory=memory)
+        found = beam_search(
+            step,
+            state,
+            start_token=0,
+            end_token=-1,
+            max_length=entry.work.steps,
+            beam_size=BEAM,
+            cuda_graph=entry.graphed,
+        )
+        return [torch.tensor([hypotheses[0].score for hypotheses in found])]
+
+    return _finish(entry, search, [])
+
+
+def model(entry: Entry) -> Run:
+    """The whole textbook model, encoder included."""
+    _, batch, source, hidden, _, steps, _ = entry.work.shape
+    ours = entry.place(AttentionEncoderDecoder(100, hidden, VOCABULARY, backend=entry.backend))
+    src = entry.random(source, batch, 100, leaf=False)
+    targets = torch.randint(VOCABULARY, (steps, batch), device=entry.device)
+    run = ours if entry.contestant == "ours" else rivals.model(ours, entry.contestant)
+    return _finish(entry, lambda: [_loss(run(src, steps), targets)], list(ours.parameters()))
+
+
+def translator(entry: Entry) -> Run:
+    """One step of `attn-seq2seq train` with its defaults, optimiser included, on a batch of Tatoeba's sizes."""
+    from attn_seq2seq.translator import Settings
+    from attn_seq2seq.translator.model import Network
+    from attn_seq2seq.translator.trainer import Trainer
+
+    settings = Settings(dropout=0.0)  # so that the contestants' losses can be compared
+    network = entry.place(Network(settings, 4000, 3400, entry.backend))
+    if entry.contestant != "ours":
+        network.decoder = rivals.Decoder(network.decoder, entry.contestant)
+    sentences = torch.randint(4, 3400, (entry.work.shape.batch, 2, entry.work.steps)).tolist()
+    lengths = ragged_lengths(entry.work).tolist()
+    batch = [(source[:length], target) for (source, target), length in zip(sentences, lengths, strict=True)]
+    trainer = Trainer(network, settings)
+    return lambda: [trainer.step(0, batch), *(parameter.grad for parameter in network.parameters())]
+
+
+BUILDERS: dict[str, Callable[[Entry], Run]] = {
+    **dict.fromkeys(("step", "loop", "stateless", "host"), attention),
+    **{builder.__name__: builder for builder in (decoder, beam, model, translator)},
+}
+
+
+def build(entry: Entry) -> Run:
+    torch.manual_seed(0)
+    return BUILDERS[entry.work.scope](entry)
+
+
+@functools.lru_cache(maxsize=1)
+def _reference(work: Work, device: torch.device) -> list[Tensor]:
+    return build(Entry(work, "eager", device, torch.float64 if work.dtype == torch.float32 else torch.float32))()
+
+
+def check(entry: Entry, results: list[Tensor]) -> float:
+    """The largest relative error against the plain formula in higher precision. Raises if it is too large."""
+    pairs = zip(results, _reference(entry.work, entry.device), strict=True)
+    worst = float(torch.stack([((got - exact).norm() / exact.norm()).cpu().double() for got, exact in pairs]).max())
+    limit = 1e-3 if entry.dtype == torch.float32 else 0.1
+    if not worst <= limit:
+        raise AssertionError(f"{entry.contestant} is wrong at {entry.work.name}: relative error {worst:.2g}")
+    return worst
