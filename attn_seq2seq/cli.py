@@ -84,14 +84,13 @@ def _describe_machine() -> torch.device:
 
 def _demo(_: argparse.Namespace) -> None:
     device = _describe_machine()
-    model = demo.new_model(device)
-    losses = list(demo.train(model, steps=300))
+    model, losses = demo.train(device)
     eager = backends.choose("auto", device, torch.float32) == "eager"  # asked now, in case a kernel has failed
     print(f"Backend: {'eager' if eager else 'triton'}")
     print(f"\nTrained on {len(demo.CORPUS)} other sentences: loss {losses[0]:.3f} -> {losses[-1]:.3f}\n")
     translation = demo.translate(model, demo.SENTENCE)
     print(" ".join(demo.SENTENCE), "->", "".join(word for word, _ in translation))
-    print("      " + "".join(f"{word:>8}" for word in demo.SENTENCE))
+    print("      " + "".join(f"{word:>8}" for word in (*demo.SENTENCE, "</s>")))
     for word, weights in translation:
         print(f"  {word}" + "".join(f"{weight:8.2f}" for weight in weights))
     ours, theirs = demo.time_loops(device)

@@ -1,61 +1,74 @@
-"""The demo's work: teach the textbook model a toy language, and time the attention loop."""
+"""The demo's work: teach a small model a toy language, and time the attention loop."""
 
+import functools
 import itertools
 import statistics
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor, nn
 
-from .nn import AttentionEncoderDecoder
+from .nn import AttentionDecoder, GeneralAttention
 from .ops.memory import AttentionMemory
+from .search import greedy_search
 
 __all__: list[str] = []
 
 _NOUNS = {"Tom": "汤姆", "Jerry": "杰瑞", "Mary": "玛丽", "John": "约翰", "Anna": "安娜", "David": "大卫"}
 _VERBS = {"chases": "追逐", "sees": "看见", "likes": "喜欢", "helps": "帮助", "knows": "认识"}
 _DICTIONARY = _NOUNS | _VERBS
+_END = len(_DICTIONARY)
+TOKENS = _END + 1
 SENTENCE = ("Tom", "chases", "Jerry")
 CORPUS = [words for words in itertools.product(_NOUNS, _VERBS, _NOUNS) if words != SENTENCE]
 TRANSLATION_SHAPE = (64, 50, 512, 30)
 
 
-def _numbers(sentences: Sequence[Sequence[str]], device: torch.device) -> Tensor:
-    """(3,B). A word and its translation have the same number."""
+def numbers(sentences: Sequence[Sequence[str]], device: torch.device) -> Tensor:
+    """(B,4), ending with the end token. A word and its translation have the same number."""
     words = list(_DICTIONARY)
-    return torch.tensor([[words.index(word) for word in sentence] for sentence in sentences], device=device).T
+    return torch.tensor([[*map(words.index, sentence), _END] for sentence in sentences], device=device)
 
 
-def _one_hot(numbers: Tensor) -> Tensor:
-    return nn.functional.one_hot(numbers, len(_DICTIONARY)).float()
+class Model(nn.Module):
+    """Each encoder output knows one word and its place, so attention has to find the word to translate."""
+
+    def __init__(self, width: int = 32) -> None:
+        super().__init__()
+        self.words = nn.Embedding(TOKENS, width)
+        self.places = nn.Parameter(torch.randn(len(SENTENCE) + 1, width))
+        self.decoder = AttentionDecoder(TOKENS, width, width, GeneralAttention(width, width, scale=width**-0.5))
+
+    def encode(self, source: Tensor) -> Tensor:
+        return self.places + nn.functional.embedding(source, self.words.weight)
 
 
-def new_model(device: torch.device, backend: str = "auto") -> AttentionEncoderDecoder:
+def train(device: torch.device, steps: int = 300) -> tuple[Model, list[float]]:
+    """The model, and each step's loss."""
     torch.manual_seed(0)
-    return AttentionEncoderDecoder(len(_DICTIONARY), 64, len(_DICTIONARY), backend=backend).to(device)
-
-
-def train(model: AttentionEncoderDecoder, steps: int, batch_size: int = 32) -> Iterator[float]:
-    """Yields each step's loss."""
-    numbers = _numbers(CORPUS, model.linear.weight.device)
-    optimizer, order = torch.optim.Adam(model.parameters(), lr=0.01), torch.Generator().manual_seed(0)
+    model, corpus, losses = Model().to(device), numbers(CORPUS, device), []
+    optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
     for _ in range(steps):
-        batch = numbers[:, torch.randperm(len(CORPUS), generator=order)[:batch_size]]
-        loss = nn.functional.nll_loss(model(_one_hot(batch), len(batch)).flatten(0, 1), batch.flatten())
+        batch = corpus[torch.randperm(len(corpus))[:32]]
+        previous = batch.roll(1, 1)  # the end token also starts a sentence
+        loss = model.decoder.loss(previous, batch, model.encode(batch)) / batch.numel()
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()
-        yield loss.item()
+        losses.append(loss.item())
+    return model, losses
 
 
 @torch.no_grad()
-def translate(model: AttentionEncoderDecoder, sentence: Sequence[str]) -> list[tuple[str, list[float]]]:
-    """Each output word, with its weights over the source."""
-    source = _one_hot(_numbers([sentence], model.linear.weight.device))
-    log_probs, alignment = model._decode(source, len(sentence), None, need_weights=True)
-    words = [list(_DICTIONARY.values())[number] for number in log_probs[:, 0].argmax(-1).tolist()]
-    return [(word, weights[0].tolist()) for word, weights in zip(words, alignment, strict=True) if weights is not None]
+def translate(model: Model, sentence: Sequence[str]) -> list[tuple[str, list[float]]]:
+    """Each output word, with its weights over the source's words and end token."""
+    state, memory = model.decoder.start(model.encode(numbers([sentence], model.places.device)))
+    step = functools.partial(model.decoder.step, memory=memory)
+    (found,) = greedy_search(step, state, start_token=_END, end_token=_END, max_length=10)
+    assert found.alignment is not None
+    words, rows = list(_DICTIONARY.values()), zip(found.tokens, found.alignment.tolist(), strict=True)
+    return [(words[token], weights) for token, weights in rows if token != _END]
 
 
 def time_loops(device: torch.device) -> tuple[float, float]:

@@ -34,7 +34,7 @@ class Work(NamedTuple):
 
     def contestants(self, on_gpu: bool) -> list[str]:
         if self.scope in ("host", "translator"):
-            return ["ours", "eager", *["textbook"] * (self.scope == "host")]
+            return ["ours", "eager", "textbook"]
         names = ["ours", "eager", *["sdpa"] * (self.score == "dot"), *["compile"] * self.compiled]
         graphed = [f"{name}+graph" for name in names] if on_gpu else []
         return [*names, *["textbook"] * (self.scope == "model"), *graphed]

@@ -91,6 +91,7 @@ class Decoder(nn.Module):
     def __init__(self, decoder: AttentionDecoder, contestant: str) -> None:
         super().__init__()
         self.decoder, self._step = decoder, step_for(contestant, _decoder_step)
+        self._hoist_output_layer = contestant != "textbook"
 
     def start(self, encoded: Tensor, hidden: Tensor, lengths: Tensor) -> tuple[State, Source]:
         attention: Any = self.decoder.attention
@@ -108,14 +109,28 @@ class Decoder(nn.Module):
         state, weights = self._step(self.decoder, memory, self.decoder.embedding(tokens), state)
         return self.decoder.output(state[1]).log_softmax(-1), state, weights
 
-    def forward(self, tokens: Tensor, encoded: Tensor, hidden: Tensor, lengths: Tensor) -> tuple[Tensor, None]:
+    def loss(
+        self,
+        tokens: Tensor,
+        targets: Tensor,
+        encoded: Tensor,
+        hidden: Tensor,
+        lengths: Tensor,
+        ignore_index: int = -100,
+    ) -> Tensor:
         first, source = self.start(encoded, hidden, lengths)
         state: Any = tuple(None if part is None else part.unsqueeze(1) for part in first)
         outputs = []
         for embedded in self.decoder.dropout(self.decoder.embedding(tokens.T)).unsqueeze(2).unbind():
             state, _ = self._step(self.decoder, source, embedded, state)
             outputs.append(state[1])
-        return self.decoder.output(torch.cat(outputs, 1)).log_softmax(-1), None
+        if self._hoist_output_layer:
+            logits = self.decoder.output(torch.cat(outputs, 1))
+        else:
+            logits = torch.cat([self.decoder.output(output) for output in outputs], 1)
+        return functional.cross_entropy(
+            logits.flatten(0, 1), targets.flatten(), ignore_index=ignore_index, reduction="sum"
+        )
 
 
 def _model_step(attend: Attend, source: Source, state: Tensor, weights: list[Tensor]) -> Tensor:

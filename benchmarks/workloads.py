@@ -40,8 +40,9 @@ class Entry(NamedTuple):
 
 
 def ragged_lengths(work: Work) -> Tensor:
-    """Evenly spread from full to half."""
-    return torch.linspace(work.shape.source, work.shape.source / 2, work.shape.batch).ceil().long()
+    """Evenly spread from full to half, in no order."""
+    lengths = torch.linspace(work.shape.source, work.shape.source / 2, work.shape.batch).ceil().long()
+    return lengths[torch.randperm(len(lengths), generator=torch.Generator().manual_seed(0))]
 
 
 def least_bytes(work: Work) -> int:
@@ -60,17 +61,27 @@ def _finish(entry: Entry, forward: Callable[[], list[Tensor]], leaves: Sequence[
     return train if entry.work.training else torch.no_grad()(forward)
 
 
-def attention(entry: Entry) -> Run:
-    """Attention alone, on given queries: one step, or a loop with or without a memory."""
+@functools.lru_cache(maxsize=2)
+def _attention_inputs(entry: Entry) -> tuple[Any, ...]:
+    """Shared between contestants: where a tensor happens to lie in memory can change a CPU's time by a third."""
     work, (_, batch, source, width, value_width, _, feature_width) = entry.work, entry.work.shape
     additive, location, steps = work.score != "dot", work.score == "location", range(work.steps)
-    keys, lengths = entry.random(batch, source, width), ragged_lengths(work).to(entry.device)
-    values = entry.random(batch, source, value_width) if additive else None
-    vector = entry.random(width, spread=width**-0.5) if additive else None
-    weight = entry.random(width, feature_width, spread=0.2) if location else None
-    queries = [entry.random(batch, width, spread=1 if additive else width**-0.5) for _ in steps]
-    features = [entry.random(batch, source, feature_width) if location else None for _ in steps]
-    upstream = [entry.random(batch, value_width, leaf=False) for _ in steps]
+    return (
+        entry.random(batch, source, width),
+        entry.random(batch, source, value_width) if additive else None,
+        entry.random(width, spread=width**-0.5) if additive else None,
+        entry.random(width, feature_width, spread=0.2) if location else None,
+        [entry.random(batch, width, spread=1 if additive else width**-0.5) for _ in steps],
+        [entry.random(batch, source, feature_width) if location else None for _ in steps],
+        [entry.random(batch, value_width, leaf=False) for _ in steps],
+    )
+
+
+def attention(entry: Entry) -> Run:
+    """Attention alone, on given queries: one step, or a loop with or without a memory."""
+    anyone = entry._replace(contestant="", graphed=False)
+    keys, values, vector, weight, queries, features, upstream = _attention_inputs(anyone)
+    work, lengths = entry.work, ragged_lengths(entry.work).to(entry.device)
     inputs = list(zip(queries, features, strict=True))
 
     if entry.contestant == "ours":
@@ -127,7 +138,7 @@ def decoder(entry: Entry) -> Run:
     module, encoded, hidden, lengths = _decoder(entry)
     tokens, targets = torch.randint(VOCABULARY, (2, len(hidden), entry.work.steps), device=entry.device)
     leaves = [encoded, hidden, *module.parameters()]
-    return _finish(entry, lambda: [_loss(module(tokens, encoded, hidden, lengths=lengths)[0], targets)], leaves)
+    return _finish(entry, lambda: [module.loss(tokens, targets, encoded, hidden, lengths=lengths)], leaves)
 
 
 def beam(entry: Entry) -> Run:

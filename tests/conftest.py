@@ -5,10 +5,10 @@ import os
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
-from machine import HAS_GPU, HAS_TRITON, running_kernels
 
 from attn_seq2seq.ops import backends, eager_rows, memory
 from attn_seq2seq_kernels import tiles
+from machine import HAS_GPU, HAS_TRITON, running_kernels
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
 settings.load_profile("seeded")

@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib.util
+import os
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +14,11 @@ ROOT = Path(__file__).parent.parent
 HAS_GPU = torch.cuda.is_available()
 HAS_TRITON = importlib.util.find_spec("triton") is not None
 DEVICE = torch.device("cuda" if HAS_GPU else "cpu")
+
+
+def child_environment():
+    """Lets another process import this checkout, installed or not."""
+    return os.environ | {"PYTHONPATH": os.pathsep.join(map(str, (ROOT, ROOT / "kernels"))), "OMP_NUM_THREADS": "1"}
 
 
 @contextlib.contextmanager

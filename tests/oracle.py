@@ -9,9 +9,9 @@ import functools
 from types import SimpleNamespace
 
 import torch
-from machine import DEVICE
 
 from attn_seq2seq import Additive, AttentionMemory, Dot
+from machine import DEVICE
 
 # name -> (activation, features)
 SCORES = {"dot": (None, 0), "tanh": ("tanh", 0), "coverage": ("relu", 1), "location": ("tanh", 3)}

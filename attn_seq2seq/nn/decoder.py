@@ -9,6 +9,7 @@ from ..ops import backends, checks
 from ..ops.checks import Lengths
 from ..ops.gru import GRULoop, Weights
 from ..ops.memory import AttentionMemory
+from ..ops.output_loss import output_loss
 from .attention import Attention
 
 
@@ -108,7 +109,30 @@ class AttentionDecoder(nn.Module):
         keep_mask: Tensor | None = None,
     ) -> tuple[Tensor, Tensor | None]:
         """Teacher forcing: log_probs (B,T,vocabulary) and weights (B,T,S) for the input `tokens` (B,T)."""
-        state, memory = self.start(encoder_outputs, hidden, lengths=lengths, keep_mask=keep_mask)
+        start = self.start(encoder_outputs, hidden, lengths=lengths, keep_mask=keep_mask)
+        outputs, weights = self._teacher_force(tokens, *start)
+        return self.output(outputs).log_softmax(-1), weights
+
+    def loss(
+        self,
+        tokens: Tensor,
+        targets: Tensor,
+        encoder_outputs: Tensor,
+        hidden: Tensor | None = None,
+        *,
+        lengths: Lengths | None = None,
+        keep_mask: Tensor | None = None,
+        ignore_index: int = -100,
+    ) -> Tensor:
+        """The negative log-likelihood of `targets` (B,T) under `forward`, summed. On a CPU it is faster and smaller."""
+        checks.shape("targets", targets, {"the tokens'": tuple(tokens.shape)})
+        start = self.start(encoder_outputs, hidden, lengths=lengths, keep_mask=keep_mask)
+        outputs = self._teacher_force(tokens, *start)[0].flatten(0, 1)
+        return output_loss(outputs, self.output.weight, self.output.bias, targets.flatten(), ignore_index)
+
+    def _teacher_force(
+        self, tokens: Tensor, state: DecoderState, memory: DecoderMemory
+    ) -> tuple[Tensor, Tensor | None]:
         if tokens.dim() != 2 or tokens.shape[0] != state.hidden.shape[0] or tokens.shape[1] == 0:
             batch = state.hidden.shape[0]
             raise ValueError(f"tokens must have shape (B,T) with B = {batch} and T > 0, got {tuple(tokens.shape)}")
@@ -126,7 +150,7 @@ class AttentionDecoder(nn.Module):
             for projected in embedded:
                 states.append(memory.cell.step(states[-1], None, projected))
             output, weights, _ = self._read(torch.stack(states[1:], 1), None, memory)
-        return self.output(output).log_softmax(-1), weights
+        return output, weights
 
     def _embed(self, tokens: Tensor) -> Tensor:
         """The tokens' share of the GRU's gates, which does not depend on the state."""

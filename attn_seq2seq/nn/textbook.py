@@ -27,11 +27,6 @@ class AttentionEncoderDecoder(nn.Module):
 
     def forward(self, src: Tensor, trg_len: int, lengths: Lengths | None = None) -> Tensor:
         """Log-probabilities (trg_len,B,output_size) for `src` (S,B,input_size), padded at its end."""
-        return self._decode(src, trg_len, lengths, need_weights=False)[0]
-
-    def _decode(
-        self, src: Tensor, trg_len: int, lengths: Lengths | None, need_weights: bool
-    ) -> tuple[Tensor, list[Tensor | None]]:
         checks.floating("src", src)
         if src.dim() != 3 or src.shape[0] == 0 or src.shape[2] != self.encoder.input_size:
             raise ValueError(f"src must have shape (S,B,{self.encoder.input_size}) with S > 0, got {tuple(src.shape)}")
@@ -41,14 +36,12 @@ class AttentionEncoderDecoder(nn.Module):
         encoded, state = self._encode(src, lengths)
         memory = AttentionMemory(encoded, scale=self.scale, lengths=lengths, batch_first=False, backend=self.backend)
         gru = GRUStep(self.decoder, backend=self.backend)
-        states, alignment = [], []
+        states = []
         for _ in range(trg_len):
-            context, weights = memory.attend(state, need_weights=need_weights)
-            state = gru(context, state)
+            state = gru(memory.attend(state, need_weights=False)[0], state)
             states.append(state)
-            alignment.append(weights)
-        stacked = torch.stack(states) if states else state.unsqueeze(0)[:0]
-        return self.linear(stacked).log_softmax(-1), alignment
+        log_probs: Tensor = self.linear(torch.stack(states) if states else state.unsqueeze(0)[:0]).log_softmax(-1)
+        return log_probs
 
     def _encode(self, src: Tensor, lengths: Tensor | None) -> tuple[Tensor, Tensor]:
         """The encoder's outputs, and its state at the end of each source."""

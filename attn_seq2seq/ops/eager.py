@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
 
 from attn_seq2seq_kernels.interface import Options, Step
 
@@ -26,7 +27,7 @@ def forward(step: Step, options: Options, save: bool) -> tuple[Tensor, Tensor | 
     keep = reference.kept_positions(step)
     with without_autocast(step.keys.device.type):
         if keep is None or _may_look(step):
-            context, weights = _hopeful_forward(step, options, keep)
+            context, weights = _hopeful_forward(step, options, keep, save or options.weights_dtype is not None)
         if keep is not None and (not _may_look(step) or not context.numel() or not math.isfinite(context.sum())):
             step = _without_padding(step, keep)
             weights = reference.masked_softmax(_scores(step, options), keep)
@@ -94,12 +95,25 @@ def _scores(step: Step, options: Options) -> Tensor:
     return scores if options.scale == 1 else scores.mul_(options.scale)
 
 
-def _hopeful_forward(step: Step, options: Options, keep: Tensor | None) -> tuple[Tensor, Tensor]:
-    if _may_look(step) and eager_rows.suits(step):
-        return eager_rows.forward(step, options.scale, keep)
+def _hopeful_forward(step: Step, options: Options, keep: Tensor | None, need_weights: bool) -> tuple[Tensor, Any]:
+    if _may_look(step) and step.vector is None:
+        if not need_weights and step.keys.numel() and step.keys.shape == _values(step).shape:
+            return _context_only(step, options.scale, keep), None
+        if eager_rows.suits(step):
+            return eager_rows.forward(step, options.scale, keep)
     scores = _scores(step, options)
     weights = (scores if keep is None else torch.where(keep, scores, _NEGATIVE_INFINITY)).softmax(-1)
     return torch.bmm(weights, _values(step)), weights
+
+
+def _context_only(step: Step, scale: float, keep: Tensor | None) -> Tensor:
+    """With no weights to give or keep, torch's own fused CPU kernel makes one pass."""
+    keys = step.keys.unsqueeze(1)
+    values, mask = (
+        keys if step.values is None else step.values.unsqueeze(1),
+        None if keep is None else keep.unsqueeze(1),
+    )
+    return scaled_dot_product_attention(step.query.unsqueeze(1), keys, values, mask, scale=scale).squeeze(1)
 
 
 def _backward(

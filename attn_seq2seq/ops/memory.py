@@ -133,7 +133,7 @@ class AttentionMemory:
                 call = Call(backend, options, prepared.bias_shape)
             else:
                 call = Call(backend, options, prepared.bias_shape, slot.shape, self._rows)
-            context, weights = apply_step(*step[:6], bias, slot, step, call)
+            context, weights = apply_step(step, call, slot, bias)
         else:
             context, weights, _ = backends.load(prepared.backend).forward(step, options, False)
         return context if self._batch_first or context.dim() == 2 else context.transpose(0, 1), weights
@@ -163,16 +163,12 @@ class AttentionMemory:
         dtype = prepared.dtype
         if autocast is None and (query.dtype != dtype or features is not None):
             checks.dtypes(dtype, {"query": query}, {"features": features})
-        weights_dtype = None if not need_weights else dtype if autocast is None else torch.float32
-        return (
-            prepared,
-            source.step(query, features, keep_mask),
-            Options(self._score, self._scale, dtype, weights_dtype),
-        )
+        options = prepared.with_weights if need_weights else prepared.without_weights
+        return prepared, source.step(query, features, keep_mask), options
 
     def _prepare(self, autocast: torch.dtype | None, traced: bool) -> Prepared:
         source = self._source if self._batch_first else self._source.batch_first()
-        return Prepared(source, self._score, self._backend, autocast, traced)
+        return Prepared(source, self._score, self._scale, self._backend, autocast, traced)
 
     def _cached(self, autocast: torch.dtype | None) -> tuple[Prepared, Source]:
         key = self._watch.mode(autocast)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from attn_seq2seq_kernels.interface import Step
+from attn_seq2seq_kernels.interface import Options, Step
 
 from . import backends, checks, reference
 from .deferred import Slots
@@ -48,11 +48,15 @@ class Prepared:
     This can happen inside a checkpointed step, so it uses no op that saves tensors for backward.
     """
 
-    def __init__(self, source: Source, score: str, requested: str, autocast: torch.dtype | None, plain: bool) -> None:
+    def __init__(
+        self, source: Source, score: str, scale: float, requested: str, autocast: torch.dtype | None, plain: bool
+    ) -> None:
         keys, values, vector, feature_weight, bias, lengths, keep_mask = source
         if autocast is None:
             checks.dtypes(keys.dtype, {"values": values}, {"vector": vector, "feature_weight": feature_weight})
-        self.score, self.dtype = score, autocast or keys.dtype
+        self.dtype = autocast or keys.dtype
+        self.with_weights = Options(score, scale, self.dtype, self.dtype if autocast is None else torch.float32)
+        self.without_weights = Options(score, scale, self.dtype, None)
         widths = (keys.shape[2], keys.shape[2] if values is None else values.shape[2])
         features = 0 if feature_weight is None else feature_weight.shape[1]
         self.backend = "eager" if plain else backends.choose(requested, keys.device, self.dtype, max(widths), features)
@@ -89,7 +93,7 @@ class Prepared:
         if queries not in self._slots:
             keys = self.source.keys
             shared_part = self.source.step(keys, None, None)  # the query is not read
-            finish = SharedGradients(backends.load(self.backend), shared_part, self.score, self.bias_shape)
+            finish = SharedGradients(backends.load(self.backend), shared_part, self.with_weights.score, self.bias_shape)
             shape = (keys.shape[0], queries, sum(finish.widths))
             self._slots[queries] = Slots(self.source[:5], [shape], sum_dtype(keys.dtype), finish)
         return self._slots[queries].take()[0]

@@ -59,21 +59,25 @@ def gradients(
 
 
 class AttentionStep(torch.autograd.Function):
-    """Takes what `gradients` lists, then the `Step` of those same tensors and the `Call`.
-
-    With a slot, the shared tensors are inputs only so that higher derivatives can reach them.
-    """
+    """With a slot, the shared tensors are inputs only so that higher derivatives can reach them."""
 
     @staticmethod
-    def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, Tensor | None]:
-        step, call = inputs[8:]
+    def forward(ctx: Any, step: Step, call: Call, *_slot_then_tensors: Any) -> tuple[Tensor, Tensor | None]:
         context, weights, saved = call.backend.forward(step, call.options, True)
         remember(ctx, call, step, saved)
         return context, weights
 
     @staticmethod
     def backward(ctx: Any, *upstream: Any) -> tuple[Tensor | None, ...]:
-        return *gradients(ctx, upstream[0], upstream[1], ctx.needs_input_grad), None, None
+        found = gradients(ctx, upstream[0], upstream[1], ctx.needs_input_grad[3:] + _OMITTED)
+        return None, None, found[7], *found[:7]
 
 
-apply_step = direct_apply(AttentionStep)
+_OMITTED = (False,) * 4
+_apply = direct_apply(AttentionStep)
+
+
+def apply_step(step: Step, call: Call, slot: Tensor | None, bias: Tensor | None) -> Any:
+    if step.vector is None:  # every input costs host time, even None
+        return _apply(step, call, slot, *step[:3])
+    return _apply(step, call, slot, *step[:6], bias)

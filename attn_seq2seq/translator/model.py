@@ -53,7 +53,7 @@ class Network(nn.Module):
 
     @torch.no_grad()
     def start_from_frequencies(self, targets: Iterable[Sequence[int]]) -> None:
-        """Otherwise the first steps learn the tokens' frequencies by saturating the decoder, which then learns slowly."""
+        """Otherwise the decoder saturates to learn the tokens' frequencies, and then learns slowly."""
         bias = self.decoder.output.bias
         counts = torch.tensor([token for target in targets for token in target]).bincount(minlength=len(bias)) + 1
         bias.copy_((counts / counts.sum()).log())
@@ -67,5 +67,4 @@ class Network(nn.Module):
     def forward(self, source: Tensor, lengths: Tensor, target: Tensor) -> Tensor:
         """The negative log-likelihood of `target` (B,T), summed over its tokens."""
         previous = nn.functional.pad(target[:, :-1], (1, 0), value=START)
-        log_probs, _ = self.decoder(previous, *self.encode(source, lengths), lengths=lengths)
-        return nn.functional.nll_loss(log_probs.flatten(0, 1), target.flatten(), ignore_index=PAD, reduction="sum")
+        return self.decoder.loss(previous, target, *self.encode(source, lengths), lengths=lengths, ignore_index=PAD)

@@ -30,7 +30,8 @@ def draw(translations: Sequence[Translation], path: PathLike) -> Figure:
     figure = Figure(figsize=(width, height), layout="constrained")
     panels = figure.subplots(1, len(shown), width_ratios=widths, squeeze=False)[0]
     for axes, found in zip(panels, shown, strict=True):
-        image = axes.imshow(found.alignment, cmap="Blues", vmin=0, vmax=1, aspect="auto")
+        assert found.alignment is not None
+        image = axes.imshow(found.alignment.numpy(), cmap="Blues", vmin=0, vmax=1, aspect="auto")
         for axis, tokens, turn in ((axes.xaxis, found.source_tokens, 90), (axes.yaxis, found.target_tokens, 0)):
             labels = [token.strip() for token in tokens]
             axis.set_ticks(range(len(labels)), labels, rotation=turn, fontfamily=fonts, parse_math=False)

@@ -5,12 +5,12 @@ import weakref
 
 import pytest
 import torch
-from machine import DEVICE
-from oracle import SCORES, OracleMemory, assert_as_reference, one_step, ours, results, tensors
 from torch.utils.checkpoint import checkpoint
 
 from attn_seq2seq import AttentionMemory, FusedAttention, attend
 from attn_seq2seq.ops import deferred
+from machine import DEVICE
+from oracle import SCORES, OracleMemory, assert_as_reference, one_step, ours, results, tensors
 
 every_score = pytest.mark.parametrize("score", SCORES)
 

@@ -6,12 +6,12 @@ import warnings
 
 import pytest
 import torch
-from machine import DEVICE, ROOT, Ops, running_kernels
-from oracle import SCORES, assert_as_reference, one_step, tensors
 
 from attn_seq2seq import attend
 from attn_seq2seq.nn import GRUStep
 from attn_seq2seq.ops import backends
+from machine import DEVICE, Ops, child_environment, running_kernels
+from oracle import SCORES, assert_as_reference, one_step, tensors
 
 
 @pytest.fixture
@@ -40,11 +40,11 @@ def test_a_cpu_runs_eager_without_a_word():
 
 def test_importing_and_running_eager_loads_neither_triton_nor_the_extras():
     code = (
-        "import sys; sys.path.append('kernels'); import torch, attn_seq2seq; "
+        "import sys, torch, attn_seq2seq; "
         "attn_seq2seq.attend(torch.ones(1, 2), torch.ones(1, 3, 2)); "
         "print(*{'triton', 'sacrebleu', 'safetensors', 'matplotlib'} & set(sys.modules))"
     )
-    assert subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True).strip() == ""
+    assert subprocess.check_output([sys.executable, "-c", code], env=child_environment(), text=True).strip() == ""
 
 
 @pytest.mark.kernels

@@ -4,11 +4,11 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from machine import DEVICE
-from oracle import DTYPES, SCORES, assert_as_reference, mask, one_step, ours, random_mask, results, tensors
 
 from attn_seq2seq import FusedAttention, attend
 from attn_seq2seq.ops import eager_additive
+from machine import DEVICE
+from oracle import DTYPES, SCORES, assert_as_reference, mask, one_step, ours, random_mask, results, tensors
 
 every_score = pytest.mark.parametrize("score", SCORES)
 
@@ -108,6 +108,11 @@ def test_padding_may_hold_anything(any_route, score, poison, hidden_by):
         return program(make, t)
 
     inputs = tensors(score, value_width=6 if poison == torch.inf else None)
+    with torch.no_grad():
+        t = inputs.leaves()
+        wanted = poisoned(ours(any_route), t)[0]
+        options = {"score": t.score(), "features": t.features, "keep_mask": keep, "backend": any_route}
+        torch.testing.assert_close(attend(t.query, t.keys, t.values, need_weights=False, **options)[0], wanted)
     assert_as_reference(program, inputs, any_route, ours_program=poisoned)
 
 
@@ -258,7 +263,7 @@ def test_the_autograd_function_with_one_tensor_in_several_roles(backend, roles):
 @every_score
 def test_without_weights(any_route, score):
     def program(make, t):
-        memory = t.memory(make, lengths=[5, 2])
+        memory = t.memory(make, lengths=[5, 0], scale=0.5)
         context, weights = memory.attend(t.query, features=t.features, need_weights=False)
         assert weights is None
         with torch.no_grad():

@@ -1,13 +1,13 @@
 """The kernels, compiled for real GPUs through the real launch path. Nothing here is run."""
 
 import pytest
-import rig
 import torch
-from oracle import one_step, ours, results, tensors
 
+import rig
 from attn_seq2seq import AttentionMemory, attend
 from attn_seq2seq.nn import GRUStep
 from attn_seq2seq_kernels import launch
+from oracle import one_step, ours, results, tensors
 
 pytestmark = pytest.mark.kernels
 

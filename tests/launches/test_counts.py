@@ -1,14 +1,14 @@
 """Launches, bytes and torch ops. These are counted on CPU tensors, whatever the machine."""
 
 import pytest
-import rig
 import torch
-from machine import Ops, interpreted
-from oracle import SCORES, OracleMemory, ours, tensors
 
+import rig
 from attn_seq2seq import AttentionEncoderDecoder, attend
 from attn_seq2seq.nn import AttentionDecoder, DotAttention, GeneralAttention, LocationAttention
 from attn_seq2seq.search import beam_search
+from machine import Ops, interpreted
+from oracle import SCORES, OracleMemory, ours, tensors
 
 pytestmark = pytest.mark.kernels
 every_score = pytest.mark.parametrize("score", SCORES)

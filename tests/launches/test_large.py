@@ -2,12 +2,12 @@
 
 import numpy as np
 import pytest
-import rig
 import torch
+
+import rig
+from attn_seq2seq import attend
 from machine import DEVICE, HAS_GPU, running_kernels
 from oracle import assert_as_reference, one_step, tensors
-
-from attn_seq2seq import attend
 
 pytestmark = pytest.mark.kernels
 

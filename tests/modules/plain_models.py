@@ -1,9 +1,9 @@
 """What the modules should compute, on plain PyTorch."""
 
 import torch
-from machine import DEVICE
 
 from attn_seq2seq.nn import AdditiveAttention, AttentionDecoder, DotAttention, GeneralAttention, LocationAttention
+from machine import DEVICE
 
 KINDS = ["dot", "general", "additive", "coverage", "location"]
 HIDDEN, VOCABULARY = 8, 7

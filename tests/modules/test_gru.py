@@ -2,14 +2,14 @@ import copy
 
 import pytest
 import torch
-from machine import DEVICE, Ops
-from oracle import DTYPES, error
 from plain_models import assert_same, with_gradients
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from attn_seq2seq.nn import GRUStep
 from attn_seq2seq.ops import deferred
+from machine import DEVICE, Ops
+from oracle import DTYPES, error
 
 
 def run(step, inputs, hidden):

@@ -5,7 +5,6 @@ import pickle
 
 import pytest
 import torch
-from machine import DEVICE, running_kernels
 from plain_models import (
     HIDDEN,
     KINDS,
@@ -22,6 +21,7 @@ from torch import nn
 
 from attn_seq2seq import AttentionEncoderDecoder, demo
 from attn_seq2seq.nn import AttentionDecoder, DotAttention
+from machine import DEVICE, running_kernels
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -55,6 +55,27 @@ def test_teacher_forcing(backend, kind, input_feeding):
     leaves = [hidden.requires_grad_()] + ([] if kind == "none" else [encoded.requires_grad_()])
     got = with_gradients(decoder(tokens, encoded, hidden, lengths=lengths), decoder, *leaves)
     assert_same(got, with_gradients(plain_decoder(decoder, tokens, encoded, hidden, lengths), decoder, *leaves))
+
+
+@pytest.mark.parametrize("ignored", [0, 2, 6])
+@pytest.mark.parametrize("create_graph", [False, True])
+def test_the_loss_is_that_of_forward(monkeypatch, ignored, create_graph):
+    monkeypatch.setattr("attn_seq2seq.ops.output_loss._BLOCK_ROWS", 4)
+    decoder = make_decoder("general")
+    decoder.output.bias.detach()[0] = -200  # a target whose probability underflows
+    tokens, encoded, hidden, lengths = decoder_inputs()
+    targets = torch.tensor([-1] * ignored + [3, 3, 1, 6, 2, 0][ignored:], device=DEVICE).view(2, 3)
+
+    def derivatives(loss):
+        grads = torch.autograd.grad(0.5 * loss, list(decoder.parameters()), create_graph=create_graph)
+        return loss, with_gradients(grads, decoder) if create_graph else grads
+
+    log_probs, _ = plain_decoder(decoder, tokens, encoded, hidden, lengths)
+    wanted = nn.functional.nll_loss(log_probs.mT, targets, ignore_index=-1, reduction="sum")
+    assert_same(
+        derivatives(decoder.loss(tokens, targets, encoded, hidden, lengths=lengths, ignore_index=-1)),
+        derivatives(wanted),
+    )
 
 
 @pytest.mark.parametrize("kind", [*KINDS, "none"])
@@ -116,12 +137,25 @@ def test_the_textbook_model_ignores_padding(backend):
 
 @pytest.mark.kernels
 def test_training_on_the_kernels_follows_eager():
+    corpus = demo.numbers(demo.CORPUS[::20], DEVICE).T
+
+    def losses(backend):
+        torch.manual_seed(0)
+        model = AttentionEncoderDecoder(demo.TOKENS, 32, demo.TOKENS, backend=backend).to(DEVICE)
+        optimizer = torch.optim.Adam(model.parameters(), lr=0.02)
+        for step in range(20):
+            batch = corpus[:, step % 3 :: 3]
+            log_probs = model(nn.functional.one_hot(batch, demo.TOKENS).float(), len(batch))
+            loss = nn.functional.nll_loss(log_probs.mT, batch)
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+            yield loss.item()
+
     with running_kernels():
-        fused, eager = (
-            list(demo.train(demo.new_model(DEVICE, name), 20, batch_size=3)) for name in ("triton", "eager")
-        )
+        fused, eager = list(losses("triton")), list(losses("eager"))
     assert fused == pytest.approx(eager, abs=1e-4)
-    assert sum(fused[-5:]) < 0.95 * sum(fused[:5])
+    assert sum(fused[-5:]) < 0.8 * sum(fused[:5])
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,6 @@ from unittest import mock
 
 import pytest
 import torch
-from machine import DEVICE
 from plain_models import assert_same, decoder_inputs, make_decoder, plain_decoder
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -14,6 +13,7 @@ from torch.utils._pytree import tree_leaves
 from attn_seq2seq import search
 from attn_seq2seq.graphs import capture_step
 from attn_seq2seq.search import beam_search, greedy_search
+from machine import DEVICE
 
 END, A, B, START = range(4)
 TOKENS = {"start_token": START, "end_token": END}
@@ -88,6 +88,7 @@ def test_state_follows_the_parents(backend, kind):
     decoder, (_, *source) = make_decoder(kind, backend), decoder_inputs()
     for parameter in decoder.parameters():
         parameter.detach().mul_(3)
+    decoder.output.bias.detach()[END] -= 3
     with mock.patch.object(search, "_best", wraps=search._best) as best:
         results = decode(decoder, *source, max_length=5, beam_size=3, n_best=3)
     assert any((record.parents.cpu() != torch.arange(3)).any() for record in best.call_args.args[1][1:]), (

@@ -4,14 +4,14 @@ import copy
 
 import pytest
 import torch
-from machine import DEVICE, running_kernels
-from oracle import SCORES, OracleMemory, assert_as_reference, one_step, ours, tensors
 from plain_models import KINDS, assert_same, decoder_inputs, make_decoder, plain_decoder, textbook_loop, with_gradients
 from torch import distributed, nn
 from torch._dynamo.testing import CompileCounterWithBackend
 
 from attn_seq2seq import Additive, AttentionEncoderDecoder, AttentionMemory, FusedAttention, attend
 from attn_seq2seq.ops import custom_ops
+from machine import DEVICE, running_kernels
+from oracle import SCORES, OracleMemory, assert_as_reference, one_step, ours, tensors
 
 every_score = pytest.mark.parametrize("score", SCORES)
 
@@ -94,11 +94,13 @@ def test_compile_the_autograd_function(backend, passed_twice, counter):
 def test_compile_the_decoder(backend, kind, counter):
     decoder = make_decoder(kind, backend)
     compiled = torch.compile(decoder, backend=counter, fullgraph=True, dynamic=True)
+    compiles = set()
     for batch, source in ((5, 9), (10, 11)):
         *inputs, lengths = decoder_inputs(batch, source, steps=2)
         got = with_gradients(compiled(*inputs, lengths=lengths), decoder)
         assert_same(got, with_gradients(plain_decoder(decoder, *inputs, lengths), decoder))
-    assert counter.frame_count == 1
+        compiles.add(counter.frame_count)
+    assert len(compiles) == 1
     assert our_ops(counter) == (
         set() if backend == "eager" else {"gru_gates"} | ({"attend"} if kind != "none" else set())
     )

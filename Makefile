@@ -1,0 +1,37 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+UV := .tools/bin/uv
+
+.PHONY: demo test test-oldest lint bench
+
+demo: $(VENV)/.runtime
+	$(BIN)/attn-seq2seq demo
+
+test: $(VENV)/.dev
+	$(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal $(ARGS)
+
+# The kernel tests on the oldest supported pair: torch 2.11, which brings Triton 3.6.
+test-oldest:
+	$(MAKE) test VENV=.venv-oldest PINS='torch==2.11.* triton==3.6.*' ARGS='-m kernels $(ARGS)'
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+
+bench: $(VENV)/.dev
+	$(BIN)/pytest benchmarks -q $(ARGS)
+
+$(UV):
+	$(PYTHON) -m venv .tools
+	.tools/bin/pip install --quiet uv
+
+$(VENV)/.runtime: setup.py | $(UV)
+	$(UV) venv --quiet --allow-existing --python $(PYTHON) $(VENV)
+	set -f; $(UV) pip install --python $(VENV) --editable . $(PINS)
+	touch $@
+
+$(VENV)/.dev: $(VENV)/.runtime
+	set -f; $(UV) pip install --quiet --python $(VENV) --editable '.[dev]' $(PINS)
+	touch $@

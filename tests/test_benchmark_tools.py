@@ -1,0 +1,60 @@
+"""The benchmark suite's arithmetic and guards. Nothing here is timed."""
+
+import json
+
+import pytest
+import torch
+
+from attn_seq2seq_kernels import tiles
+from benchmarks import plan, tile_sweep, workloads
+from benchmarks.report import Report, Row
+from machine import interpreted
+
+CPU = torch.device("cpu")
+SHAPE = plan.Shape("test", 2, 6, 16, 16, 2, features=3)
+
+
+def test_the_report_compares_with_the_fastest_rival_and_shows_losses(tmp_path):
+    report = Report(tmp_path, {"gpu": "card", "torch": "2"}, "test", copy_bandwidth=4e9)
+    for name, graphed, seconds in [("ours", 0, 2), ("eager", 0, 6), ("sdpa", 0, 3), ("ours", 1, 2), ("eager", 1, 1)]:
+        report.rows.append(Row("work", (), name, graphed, None, seconds, 0, 7, seconds / 2, 1, 10, 1e9, True, 0, 0))
+    report.save()
+    report.plot()
+    rows = json.loads((tmp_path / "report.json").read_text())["rows"]
+    assert [(row["fastest_rival"], row["speed_over_fastest_rival"]) for row in rows[::3]] == [
+        ("sdpa", 1.5),
+        ("eager", 0.5),
+    ]
+    assert (rows[0]["tokens_per_second"], rows[0]["share_of_copy_bandwidth"]) == (5, 0.25)
+    assert report.table()[-2:] == ["Ours is behind the fastest rival in 1 of 2 rows.", "  work+graph: 0.50x"]
+
+
+@pytest.mark.parametrize("fault", [1.01, torch.nan])
+def test_a_wrong_contestant_is_caught_before_it_is_timed(fault):
+    entry = workloads.Entry(plan.Work("loop", "location", SHAPE, True), "ours", CPU, torch.float32)
+    results = workloads.build(entry)()
+    assert workloads.check(entry, results) < 1e-5
+    with pytest.raises(AssertionError, match="ours is wrong"):
+        workloads.check(entry, [*results[:-1], results[-1] * fault])
+
+
+@pytest.mark.parametrize("work", plan.GPU, ids=lambda work: work.name)
+def test_every_row_of_the_gpu_plan_is_right_at_a_small_size(work):
+    if work.scope == "host":
+        work = work._replace(scope="loop")
+    for name in {"ours", "eager", "sdpa", "textbook"} & set(work.contestants(on_gpu=False)):
+        entry = workloads.Entry(work._replace(shape=SHAPE), name, CPU, work.dtype)
+        assert workloads.check(entry, workloads.build(entry)()) < 0.1
+
+
+@pytest.mark.kernels
+def test_the_tile_sweep_runs_right_tiles_and_finds_the_best():
+    def clock(entry, run):
+        workloads.check(entry, run())
+        return 1 if tiles.choose(None).splits == 4 else 3
+
+    with interpreted():
+        line = tile_sweep.sweep(
+            workloads.Entry(plan.Work("host", "dot", SHAPE, True), "ours", CPU, torch.float32), clock
+        )
+    assert "the rule takes 3.00x the best of 8 tiles" in line and line.endswith("splits=4)")

@@ -1,0 +1,86 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from matplotlib import font_manager
+from toy_corpus import SMALL_OPTIONS, write
+
+from attn_seq2seq.cli import main
+from attn_seq2seq.translator import Translation, Translator, plot
+from machine import child_environment
+
+MODEL = str(Path(__file__).parent / "model_format_1")
+
+
+def test_three_lines_in_three_lines_out_in_an_ascii_locale():
+    environment = child_environment() | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    text = "\ufeffTom chases Jerry.\r\n\r\nZoé\u2028frobnicates Anna."
+    command = [sys.executable, "-m", "attn_seq2seq", "translate", MODEL]
+    done = subprocess.run(command, input=text.encode(), env=environment, capture_output=True, check=True)
+    first, second, third = done.stdout.decode().splitlines()
+    assert (first, second, done.stderr) == ("汤姆追逐杰瑞。", "", b"")
+    assert [third] == Translator.load(MODEL).translate(["Zoé frobnicates Anna."])
+
+
+def test_train_shows_its_progress_and_evaluate_its_scores(tmp_path, capsys):
+    pairs = str(write(tmp_path / "pairs.tsv"))
+    assert main(["train", pairs, "--out", str(tmp_path / "model"), "--steps", "3", *SMALL_OPTIONS]) == 0
+    shown = capsys.readouterr()
+    assert shown.out == "" and "tokens/s" in shown.err and "held-out loss" in shown.err
+    assert main(["evaluate", MODEL, pairs, "--beam", "2"]) == 0
+    assert [line.split()[:2] for line in capsys.readouterr().out.splitlines()[:2]] == [
+        ["BLEU", "100.0"],
+        ["chrF", "100.0"],
+    ]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ("train missing.tsv --out model", "missing.tsv: No such file"),
+        ("train . --out model", "Is a directory"),
+        ("train pairs.tsv --out pairs.tsv", "pairs.tsv: File exists"),
+        ("train pairs.tsv --out model --steps 0", "--steps must be positive"),
+        ("train pairs.tsv --out model --device tpu9", "--device tpu9 is not available"),
+        ("train held_out.tsv --out . --overwrite", "training would replace held_out.tsv"),
+        ("train pairs.tsv --out model --encoding ascii", "--encoding"),
+        ("translate . pairs.tsv", "not a model folder"),
+        ("translate MODEL pairs.tsv --beam 0", "--beam must be in"),
+        ("translate MODEL long.txt", "line 2 is over the limit of 400 characters"),
+        ("translate MODEL pairs.tsv --plot nowhere/a.png", "there is no folder nowhere"),
+        ("evaluate MODEL long.txt", "no sentence pairs"),
+    ],
+)
+def test_a_mistake_gets_one_line(tmp_path, monkeypatch, capsys, arguments, cause):
+    monkeypatch.chdir(tmp_path)
+    write(tmp_path / "pairs.tsv")
+    (tmp_path / "long.txt").write_text("Tom\n" + "x " * 1_000_000)
+    assert main([MODEL if word == "MODEL" else word for word in arguments.split()]) == 1
+    shown = capsys.readouterr()
+    (line,) = shown.err.splitlines()
+    assert cause in line and shown.out == ""
+
+
+def test_plot_says_which_font_to_install(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(font_manager, "findSystemFonts", list)
+    (tmp_path / "in.txt").write_text("Tom chases Jerry.\n")
+    assert main(["translate", MODEL, str(tmp_path / "in.txt"), "--plot", str(tmp_path / "a.png")]) == 0
+    shown = capsys.readouterr()
+    assert shown.out == "汤姆追逐杰瑞。\n" and shown.err.count("\n") == 1 and "fonts-noto-cjk" in shown.err
+    assert (tmp_path / "a.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_dollar_signs_are_drawn_as_typed(tmp_path):
+    tokens, alignment = ["$x^$", "$5 and $6"], torch.tensor([[0.25, 0.75], [1.0, 0.0]])
+    axes = plot.draw([Translation("", tokens, tokens, alignment)], tmp_path / "a.png").axes[0]
+    labels = axes.get_xticklabels() + axes.get_yticklabels()
+    assert [(label.get_text(), label.get_parse_math()) for label in labels] == [(token, False) for token in tokens * 2]
+    assert axes.images[0].get_array().tolist() == alignment.tolist()
+
+
+def test_an_alignment_has_a_row_per_output_token_and_keeps_the_typed_words():
+    found, _ = Translator.load(MODEL).align(["TOM chases Xyz.", "Anna likes John and Mary and Jerry."])
+    assert found.source_tokens == [" TOM", " chases", " Xyz", ".", "</s>"]
+    torch.testing.assert_close(found.alignment.sum(1), torch.ones(len(found.target_tokens)))

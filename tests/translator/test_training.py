@@ -1,0 +1,182 @@
+"""Training loses nothing: checkpoints, resuming, and several processes."""
+
+import errno
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+import torch
+from toy_corpus import PAIRS, SMALL, SMALL_OPTIONS, write
+
+from attn_seq2seq.translator import Translator, checkpoint, evaluate, train
+from attn_seq2seq.translator.batches import Batches
+from machine import ROOT, child_environment
+
+STORED = Path(__file__).parent / "model_format_1"
+RUN = {"steps": 12, "save_every": 4, "progress": False, **SMALL}
+
+
+def weights(folder):
+    return checkpoint.read_tensors(folder, checkpoint.read_manifest(folder), "weights")
+
+
+def step_of(folder):
+    return checkpoint.read_manifest(folder)["step"]
+
+
+def assert_identical(folder, other):
+    torch.testing.assert_close(weights(folder), weights(other), rtol=0, atol=0)
+
+
+@pytest.fixture(scope="module")
+def unbroken(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("unbroken")
+    train(PAIRS, folder, **RUN)
+    return folder
+
+
+def test_a_model_learns_to_translate_what_it_has_not_seen(tmp_path):
+    options = RUN | {"steps": 250, "save_every": 250, "hidden_size": 48, "embedding_size": 24, "learning_rate": 0.02}
+    train(PAIRS, tmp_path, **options)
+    held_out = [tuple(line.split("\t")) for line in (tmp_path / "held_out.tsv").read_text("utf-8").splitlines()]
+    scores = evaluate(Translator.load(tmp_path), held_out)
+    assert (scores.sources, scores.exact_match, round(scores.bleu), round(scores.chrf)) == (3, 100, 100, 100)
+
+
+@pytest.mark.parametrize("attention", ["dot", "general", "additive", "location", "none"])
+def test_every_attention_trains_saves_and_loads(tmp_path, attention):
+    trained = train(PAIRS, tmp_path, attention=attention, precision="bf16", **RUN | {"steps": 2})
+    sentences = ["Tom sees Anna.", "Mary"]
+    assert Translator.load(tmp_path, device="cpu").translate(sentences, 2) == trained.translate(sentences, 2)
+
+
+def test_a_folder_of_format_1_opens_whole(tmp_path):
+    assert Translator.load(STORED).translate(["Tom chases Jerry.", "Anna likes John."]) == [
+        "汤姆追逐杰瑞。",
+        "安娜喜欢约翰。",
+    ]
+    folder = shutil.copytree(STORED, tmp_path / "model")
+    train(PAIRS, folder, resume=True, steps=step_of(STORED) + 1, progress=False)
+    assert step_of(folder) == step_of(STORED) + 1
+
+
+def test_any_reference_of_a_source_counts():
+    pairs = [("Tom chases Jerry.", "猫抓老鼠。"), ("Tom chases Jerry.", "汤姆追逐杰瑞。"), ("Anna likes John.", "别的")]
+    scores = evaluate(Translator.load(STORED), pairs)
+    assert (scores.sources, scores.exact_match) == (2, 50) and "tok:zh" in scores.bleu_signature
+
+
+@pytest.mark.parametrize("fault", [OSError(errno.ENOSPC, "No space left on device"), KeyboardInterrupt()], ids=repr)
+@pytest.mark.parametrize("at_sync", range(15, 21))  # every file and folder sync of the third save
+def test_a_save_that_fails_anywhere_keeps_a_checkpoint_to_resume_from(tmp_path, unbroken, fault, at_sync):
+    calls = iter(range(1, 100))
+
+    def sync(_):
+        if next(calls) == at_sync:
+            raise fault
+
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(type(fault)):
+        patch.setattr(os, "fsync", sync)
+        train(PAIRS, tmp_path, **RUN)
+    assert Translator.load(tmp_path).settings.steps == 12 and step_of(tmp_path) == (8 if at_sync == 20 else 4)
+    train(PAIRS, tmp_path, resume=True, progress=False, device="cpu")
+    assert_identical(tmp_path, unbroken)
+    assert sorted(path.name for path in tmp_path.iterdir()) == sorted(path.name for path in unbroken.iterdir())
+
+
+@pytest.mark.parametrize("stop", [signal.SIGKILL, signal.SIGINT])
+def test_resuming_after_a_signal(tmp_path, stop):
+    folder, pairs = tmp_path / "model", write(tmp_path / "pairs.tsv")
+    command = [sys.executable, "-m", "attn_seq2seq", "train", pairs, "--out", folder, "--steps", "150", *SMALL_OPTIONS]
+    with subprocess.Popen([*command, "--save-every", "1"], env=child_environment(), stderr=subprocess.PIPE) as child:
+        while child.poll() is None and not ((folder / "model.json").exists() and step_of(folder) > 2):
+            time.sleep(0.01)
+        child.send_signal(stop)
+        assert b"Traceback" not in child.communicate()[1]
+    assert 2 < step_of(folder) < 150
+    train(PAIRS, folder, resume=True, progress=False, device="cpu")
+    train(PAIRS, tmp_path / "unbroken", **RUN | {"steps": 150, "save_every": 150})
+    assert_identical(folder, tmp_path / "unbroken")
+
+
+def test_two_processes_train_as_one_does(tmp_path):
+    # 73 pairs in batches of 8 leave a batch of one, and so a process with no share.
+    pairs, options = PAIRS[:73], ["--steps", "12", "--dropout", "0", "--held-out", "0", *SMALL_OPTIONS]
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2", "--rdzv-backend", "c10d"]
+    launcher += ["--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1"]
+    command = ["-m", "attn_seq2seq", "train", write(tmp_path / "pairs.tsv", pairs), "--out", tmp_path / "two", *options]
+    subprocess.run(launcher + command, env=child_environment(), cwd=ROOT, check=True, timeout=200)
+    train(pairs, tmp_path / "one", dropout=0.0, held_out=0.0, **RUN)
+    torch.testing.assert_close(weights(tmp_path / "two"), weights(tmp_path / "one"), atol=1e-4, rtol=0)
+
+
+def test_a_model_is_replaced_only_when_asked(tmp_path, unbroken):
+    folder = shutil.copytree(unbroken, tmp_path / "model")
+    (folder / "notes.txt").write_text("mine")
+    for options, pairs, message in [
+        ({}, PAIRS, "pass --resume or --overwrite"),
+        ({"resume": True}, PAIRS[1:], "trained on other pairs"),
+        ({"resume": True, "attention": "dot"}, PAIRS, "trained with --attention general, not dot"),
+        ({"resume": True, "steps": 3}, PAIRS, "has had 12 steps already"),
+        ({"overwrite": True, "hidden_size": 7}, PAIRS, "--hidden-size must be even"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            train(pairs, folder, **RUN | options)
+    assert_identical(folder, unbroken)
+    train(PAIRS, folder, overwrite=True, **RUN | {"steps": 1})
+    assert step_of(folder) == 1 and (folder / "notes.txt").read_text() == "mine"
+
+
+def test_divergence_keeps_the_last_good_checkpoint(tmp_path):
+    with pytest.raises(ValueError, match="diverged"):
+        train(PAIRS, tmp_path, learning_rate=1e38, **RUN)
+    assert all(tensor.isfinite().all() for tensor in weights(tmp_path).values())
+
+
+def _edit_manifest(**changes):
+    def edit(folder):
+        (folder / "model.json").write_text(json.dumps(checkpoint.read_manifest(folder) | changes))
+
+    return edit
+
+
+def _flip_a_bit(folder):
+    (path,) = folder.glob("weights-*")
+    content = bytearray(path.read_bytes())
+    content[-1] ^= 1
+    path.write_bytes(content)
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (_edit_manifest(format_version=2), "format version 2, and this release reads up to 1"),
+        (_edit_manifest(sha256={"weights": "../../x"}), "damaged: it has no SHA-256"),
+        (_edit_manifest(settings=None), "model.json is damaged"),
+        (_edit_manifest(target={"unit": "char", "lowercase": False, "tokens": []}), "damaged.*size mismatch"),
+        (lambda folder: (folder / "model.json").write_text('{"format'), "model.json is damaged"),
+        (lambda folder: (folder / "model.json").unlink(), "not a model folder"),
+        (lambda folder: next(folder.glob("weights-*")).unlink(), "safetensors is missing"),
+        (_flip_a_bit, "safetensors is damaged"),
+    ],
+)
+def test_a_damaged_or_newer_folder(tmp_path, damage, message):
+    folder = shutil.copytree(STORED, tmp_path / "model")
+    damage(folder)
+    with pytest.raises(ValueError, match=message):
+        Translator.load(folder)
+
+
+def test_an_epoch_has_each_example_once_in_batches_of_about_one_length():
+    examples = [([number], [0] * (1 + number % 20)) for number in range(400)]
+    batches = Batches(examples, 10, seed=0)
+    epoch = [batches[step] for step in range(40)]
+    assert sorted(example for batch in epoch for example in batch) == examples
+    assert all(len({len(target) for _, target in batch}) == 1 for batch in epoch)
+    assert batches[40] != epoch[0] == Batches(examples, 10, seed=0)[0]
