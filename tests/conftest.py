@@ -6,7 +6,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from attn_seq2seq.ops import backends, eager_rows, memory
+from attn_seq2seq.ops import backends, eager, eager_rows, memory
 from attn_seq2seq_kernels import tiles
 from machine import HAS_GPU, HAS_TRITON, running_kernels
 
@@ -54,6 +54,8 @@ def short_rows_count_as_long(monkeypatch):
 def _backend(name, monkeypatch):
     if name != "plain":  # "plain" is the eager backend's route for tiny inputs
         monkeypatch.setattr(memory, "_TINY_ELEMENTS", 0)
+    if name == "eager as on a GPU":
+        monkeypatch.setattr(eager, "may_look", lambda keys: False)
     if name == "triton":
         with running_kernels():
             yield name
@@ -69,6 +71,6 @@ def backend(request, monkeypatch, poisoned_buffers):
     yield from _backend(request.param, monkeypatch)
 
 
-@pytest.fixture(params=["plain", "eager", _TRITON])
+@pytest.fixture(params=["plain", "eager", "eager as on a GPU", _TRITON])
 def any_route(request, monkeypatch, poisoned_buffers):
     yield from _backend(request.param, monkeypatch)

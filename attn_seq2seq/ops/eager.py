@@ -26,9 +26,9 @@ def forward(step: Step, options: Options, save: bool) -> tuple[Tensor, Tensor | 
     step = widen(step)
     keep = reference.kept_positions(step)
     with without_autocast(step.keys.device.type):
-        if keep is None or _may_look(step):
+        if keep is None or may_look(step.keys):
             context, weights = _hopeful_forward(step, options, keep, save or options.weights_dtype is not None)
-        if keep is not None and (not _may_look(step) or not context.numel() or not math.isfinite(context.sum())):
+        if keep is not None and (not may_look(step.keys) or not context.numel() or not math.isfinite(context.sum())):
             step = _without_padding(step, keep)
             weights = reference.masked_softmax(_scores(step, options), keep)
             context = torch.bmm(weights, _values(step))
@@ -65,9 +65,9 @@ def backward(
 
     with without_autocast(step.keys.device.type):
         known = (options, weights, grad_context, grad_weights, need_features)
-        if keep is None or _may_look(step):
+        if keep is None or may_look(step.keys):
             grad_scores, grad_query, grad_features = _backward(step, keep, *known)
-        if keep is not None and (not _may_look(step) or not math.isfinite(grad_query.sum())):
+        if keep is not None and (not may_look(step.keys) or not math.isfinite(grad_query.sum())):
             grad_scores, grad_query, grad_features = _backward(_without_padding(step, keep), None, *known)
         parts = [step.query, grad_scores, grad_context, weights]
         torch.cat(parts if step.features is None else [*parts, step.features.flatten(2)], -1, out=factors)
@@ -76,8 +76,9 @@ def backward(
     return grad_query, grad_features
 
 
-def _may_look(step: Step) -> bool:
-    return step.keys.is_cpu and not torch.compiler.is_compiling()
+def may_look(keys: Tensor) -> bool:
+    """If not, the caller must have zeroed the padding that the lengths and `keep_mask` describe."""
+    return keys.is_cpu and not torch.compiler.is_compiling()
 
 
 def _values(step: Step) -> Tensor:
@@ -85,7 +86,7 @@ def _values(step: Step) -> Tensor:
 
 
 def _without_padding(step: Step, keep: Tensor) -> Step:
-    if step.step_mask is None and not _may_look(step):
+    if step.step_mask is None and not may_look(step.keys):
         return step
     return step._replace(keys=reference.zero_padding(step.keys, keep), values=reference.zero_padding(step.values, keep))
 
@@ -96,13 +97,14 @@ def _scores(step: Step, options: Options) -> Tensor:
 
 
 def _hopeful_forward(step: Step, options: Options, keep: Tensor | None, need_weights: bool) -> tuple[Tensor, Any]:
-    if _may_look(step) and step.vector is None:
-        if not need_weights and step.keys.numel() and step.keys.shape == _values(step).shape:
+    if may_look(step.keys) and eager_rows.suits(step):
+        if not need_weights and step.keys.shape == _values(step).shape:
             return _context_only(step, options.scale, keep), None
-        if eager_rows.suits(step):
-            return eager_rows.forward(step, options.scale, keep)
+        return eager_rows.forward(step, options.scale, keep)
     scores = _scores(step, options)
     weights = (scores if keep is None else torch.where(keep, scores, _NEGATIVE_INFINITY)).softmax(-1)
+    if keep is not None and may_look(step.keys) and eager_rows.is_long(_values(step)):
+        return eager_rows.weighted_sum(weights, _values(step), keep), weights
     return torch.bmm(weights, _values(step)), weights
 
 
@@ -126,9 +128,12 @@ def _backward(
     need_features: bool,
 ) -> tuple[Tensor, Tensor, Any]:
     """The gradients of the scores, the query and the features."""
-    if _may_look(step) and eager_rows.suits(step):
+    if may_look(step.keys) and eager_rows.suits(step):
         return *eager_rows.backward(step, options.scale, keep, weights, grad_context, grad_weights), None
-    total = torch.bmm(grad_context, _values(step).mT)
+    if keep is not None and may_look(step.keys) and eager_rows.is_long(_values(step)):
+        total = eager_rows.dot_with_each(grad_context, _values(step), keep)
+    else:
+        total = torch.bmm(grad_context, _values(step).mT)
     total = total if grad_weights is None else total.add_(grad_weights)
     grad_scores = torch._softmax_backward_data(total, weights, -1, weights.dtype)
     if options.scale != 1:

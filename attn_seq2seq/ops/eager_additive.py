@@ -12,10 +12,11 @@ from torch import Tensor
 
 from attn_seq2seq_kernels.interface import Step, factor_widths
 
-from .modes import cast, without_autocast
+from .modes import can_read, cast, without_autocast
 
 _CPU_BLOCK_ELEMENTS = 1 << 18
 _GPU_BLOCK_ELEMENTS = 1 << 26
+_MAX_EXPONENT = 40  # a product of two such exponentials stays within fp32
 
 
 class _HiddenLayer:
@@ -24,9 +25,19 @@ class _HiddenLayer:
     def __init__(self, step: Step, score: str) -> None:
         self._tanh = score == "tanh"
         self.gain = 2 if self._tanh else 1
+        self._one: Tensor | None = None  # set once factorised
         self._keys, self._features = step.keys.unsqueeze(1), step.features
         self._query = step.query.unsqueeze(2) * self.gain
         self._feature_weight: Any = None if step.feature_weight is None else step.feature_weight.T * self.gain
+
+    def factorise(self) -> None:
+        """sigmoid(2k + 2q) = 1 / (1 + exp(-2k) * exp(-2q)): no exp per step, if many steps reuse the keys."""
+        if not self._tanh or self._features is not None or not can_read(self._keys) or not self._keys.numel():
+            return
+        exponents = (self._keys * -2, -self._query)
+        if all(-_MAX_EXPONENT < part.min() and part.max() < _MAX_EXPONENT for part in exponents):
+            self._keys, self._query = (part.exp_() for part in exponents)
+            self._one = self._keys.new_ones(())
 
     def blocks(self, queries: int) -> Iterator[tuple[slice, slice]]:
         """(sources, positions), such that a block with this many queries is small."""
@@ -42,6 +53,8 @@ class _HiddenLayer:
         """(sources, queries, positions, K)"""
         keys, query = self._keys[sources, :, positions], self._query[sources, queries]
         total = keys.new_empty(*query.shape[:2], *keys.shape[2:])
+        if self._one is not None:
+            return torch.addcmul(self._one, query, keys, out=total).reciprocal_()
         torch.add(query, keys, alpha=self.gain, out=total)
         if self._features is not None:
             features = self._features[sources, queries, positions]
@@ -98,6 +111,8 @@ def shared_gradients(step: Step, score: str, factors: Tensor) -> tuple[Tensor, T
     # Padding has zero dScores, but 0 * NaN is not zero.
     keys = cast(step.keys, factors.dtype).nan_to_num(0.0, 1e37, -1e37)
     layer = _HiddenLayer(Step(query, keys, None, vector, feature_weight, features, None, None, None), score)
+    if factors.shape[1] > 2:
+        layer.factorise()
 
     grad_keys = factors.new_zeros(batch, source_length, width)
     grad_vector, grad_weight = factors.new_zeros(width), factors.new_zeros(feature_width, width)

@@ -1,4 +1,4 @@
-"""The dot score on a CPU, for long sources: one source at a time, as a kernel's program does it.
+"""Long sources on a CPU: one source at a time, as a kernel's program does it.
 
 A source's second pass then finds it in cache, and trailing padding is never read. Steps arrive widened.
 """
@@ -16,9 +16,28 @@ from . import reference
 _MIN_SOURCE_ELEMENTS = 1 << 17  # below this, the Python loop costs more than it saves
 
 
+def is_long(memory: Tensor) -> bool:
+    batch, source_length, width = memory.shape
+    return source_length * width >= _MIN_SOURCE_ELEMENTS and batch > 0
+
+
 def suits(step: Step) -> bool:
-    batch, source_length, width = step.keys.shape
-    return source_length * width >= _MIN_SOURCE_ELEMENTS and batch > 0 and step.vector is None
+    """Whether `forward` and `backward` can do the whole step."""
+    return step.vector is None and is_long(step.keys)
+
+
+def weighted_sum(weights: Tensor, values: Tensor, keep: Tensor) -> Tensor:
+    """weights @ values"""
+    rows = zip(weights, values, reference.extents(values, keep), strict=True)
+    return torch.stack([torch.mm(own[:, :length], source[:length]) for own, source, length in rows])
+
+
+def dot_with_each(vectors: Tensor, values: Tensor, keep: Tensor) -> Tensor:
+    """vectors @ values.mT, with zeros for trailing padding"""
+    results = vectors.new_zeros(*vectors.shape[:2], values.shape[1])
+    for own, source, result, length in zip(vectors, values, results, reference.extents(values, keep), strict=True):
+        result[:, :length].addmm_(own, source[:length].T)
+    return results
 
 
 def _sources(step: Step, keep: Tensor | None) -> Iterator[tuple[int, Tensor, Tensor]]:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from attn_seq2seq_kernels.interface import Options, Step
 
-from . import backends, checks, reference
+from . import backends, checks, eager, reference
 from .deferred import Slots
 from .modes import cast, sum_dtype
 from .shared_gradients import SharedGradients
@@ -67,7 +67,7 @@ class Prepared:
             wide = sum_dtype(self.dtype)
             keys, values, vector, feature_weight = [cast(tensor, wide) for tensor in source[:4]]
             lengths, keep_mask = None, reference.source_mask(keys, lengths, keep_mask)
-            if keep_mask is not None and not plain and (not keys.is_cpu or torch.compiler.is_compiling()):
+            if keep_mask is not None and not plain and not eager.may_look(keys):
                 keys, values = _zero_padding(keys, keep_mask), _zero_padding(values, keep_mask)
         else:
             keys, values = cast(keys, self.dtype), cast(values, self.dtype)

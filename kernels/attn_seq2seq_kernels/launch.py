@@ -5,6 +5,7 @@ its tensors as `Layout`s and looks up a plan in a cache. A plan is built from th
 cannot depend on anything that is missing from its key.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -18,6 +19,7 @@ from .interface import KernelError
 
 VECTOR_BYTES = 16
 SMALL_KERNEL = (4, 128)
+_LAUNCH_HOOKS = triton.knobs.runtime.launch_enter_hook  # a profiler's, which only Triton's own launch calls
 _MAX_PLANS = 4096
 _plans: dict[tuple[object, ...], Any] = {}
 
@@ -42,26 +44,30 @@ class Launch:
         """`threads` is (warps, registers per thread)."""
         self._device, self._kernel, self._grid = site.device, kernel, grid
         self._threads, self._scalars, self._interpreted = threads, scalars, site.interpreted
-        self._run: Callable[..., None] = self._compile_and_run
+        self._run: Callable[..., None] | None = None
         self._guarded = site.device.type == "cuda" and torch.cuda.device_count() > 1
 
     def __call__(self, *tensors: Tensor | None) -> None:
         if self._guarded and self._device.index != torch.cuda.current_device():
             with torch.cuda.device(self._device):  # Triton launches on the current device
-                self._run(*tensors, *self._scalars)
+                self(*tensors)
+        elif self._run is None or _LAUNCH_HOOKS.calls:
+            self._launch_through_triton(tensors)
         else:
-            self._run(*tensors, *self._scalars)
+            self._run(*self._grid, self._stream(), *self._handles, *tensors, *self._scalars)
 
-    def _compile_and_run(self, *arguments: object) -> None:
+    def _launch_through_triton(self, tensors: tuple[Tensor | None, ...]) -> None:
         try:
-            compiled = self._kernel[self._grid](*arguments, **self._compile_options())
+            compiled = self._kernel[self._grid](*tensors, *self._scalars, **self._compile_options())
         except Exception as error:  # no driver, no C compiler, a compile error: Triton has no common type
             raise KernelError(
-                f"Triton could not run {self._kernel.__name__} on {self._device} tensors: {error}. "
+                f"Triton could not run {self._kernel.__name__} on {self._device} tensors: {str(error).rstrip('.')}. "
                 "The kernels need a GPU and a C compiler, or TRITON_INTERPRET=1"
             ) from error
         if isinstance(compiled, CompiledKernel):
-            self._run = compiled[self._grid]
+            self._stream = functools.partial(driver.active.get_current_stream, driver.active.get_current_device())
+            self._handles = (compiled.function, compiled.packed_metadata, None, None, None)  # no hooks, no metadata
+            self._run = compiled.run
 
     def _compile_options(self) -> dict[str, object]:
         warps, registers = self._threads

@@ -12,6 +12,8 @@ from triton.language.extra import libdevice
 
 from .blocks import load_tile, load_vector
 
+_HAS_LIBDEVICE = tl.constexpr(not triton.knobs.runtime.interpret)
+
 
 @triton.jit
 def key_columns(chunk: tl.tensor, SPEC: tl.constexpr) -> tl.tensor:
@@ -61,7 +63,7 @@ def matmul(left: tl.tensor, right: tl.tensor, SPEC: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def tanh(x: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
-    if tl.float32 == PRECISION:
+    if PRECISION == tl.float32 and _HAS_LIBDEVICE:
         result = libdevice.tanh(x)
     else:
         # 1 - 2 / (1 + exp(2x)) in six instructions. Its error, under 1e-6, is far below that of 16-bit inputs.

@@ -79,6 +79,16 @@ def test_triton_says_why_it_cannot_run_cpu_tensors():
         attend(torch.ones(2, 8), torch.ones(2, 5, 8), backend="triton")
 
 
+@pytest.mark.kernels
+def test_tritons_own_interpreter_switch():
+    code = (
+        "import torch; from attn_seq2seq.nn import GRUStep; cell, x = torch.nn.GRUCell(4, 4), torch.randn(2, 4); "
+        "print(float((GRUStep(cell, backend='triton')(x, x) - cell(x, x)).detach().abs().max()))"
+    )
+    environment = child_environment() | {"TRITON_INTERPRET": "1"}
+    assert float(subprocess.check_output([sys.executable, "-c", code], env=environment)) < 1e-5
+
+
 def _falls_back_with_one_warning(score, cause):
     program = one_step(lengths=[5, 2])
 

@@ -69,6 +69,13 @@ def test_the_eager_additive_score_in_small_blocks(monkeypatch, score, block):
     assert_as_reference(one_step(lengths=[7, 0, 3, 1, 6]), tensors(score, 5, 7, 8, queries=2), "eager")
 
 
+@pytest.mark.parametrize("offset", [0, 15, 60])
+def test_large_keys_and_queries_that_cancel(backend, offset):
+    inputs = tensors("tanh", queries=3)
+    inputs.keys, inputs.query = inputs.keys + offset, inputs.query - offset
+    assert_as_reference(one_step(), inputs, backend)
+
+
 @every_score
 @pytest.mark.parametrize(("batch", "source", "queries"), [(0, 4, None), (2, 0, None), (2, 0, 3), (2, 3, 0)])
 def test_empty_inputs(any_route, score, batch, source, queries):
@@ -97,7 +104,9 @@ def test_left_padding_past_the_first_block(any_route, score):
 @every_score
 @pytest.mark.parametrize("poison", [torch.nan, torch.inf])
 @pytest.mark.parametrize("hidden_by", ["lengths", "keep_mask", "step_mask"])
-def test_padding_may_hold_anything(any_route, score, poison, hidden_by):
+def test_padding_may_hold_anything(any_route, score, poison, hidden_by, request):
+    if hidden_by == "keep_mask":
+        request.getfixturevalue("short_rows_count_as_long")
     keep = mask([[1, 1, 1, 0, 0], [1, 0, 0, 0, 0]])
     program = one_step(**{hidden_by: [3, 1] if hidden_by == "lengths" else keep})
 
@@ -261,7 +270,11 @@ def test_the_autograd_function_with_one_tensor_in_several_roles(backend, roles):
 
 
 @every_score
-def test_without_weights(any_route, score):
+@pytest.mark.parametrize("long", [False, True])
+def test_without_weights(any_route, score, long, request):
+    if long:
+        request.getfixturevalue("short_rows_count_as_long")
+
     def program(make, t):
         memory = t.memory(make, lengths=[5, 0], scale=0.5)
         context, weights = memory.attend(t.query, features=t.features, need_weights=False)

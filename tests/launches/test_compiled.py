@@ -126,6 +126,22 @@ def test_a_cached_launch_is_the_launch_that_triton_would_make():
     assert len({kernel for kernel, _, _ in first_launches}) == 4
 
 
+def test_a_cached_launch_calls_the_driver_as_triton_does(monkeypatch):
+    launch.forget_plans()
+    calls = []
+    with rig.offline() as launches:
+        attend(torch.ones(2, 16), torch.ones(2, 5, 16), backend="triton")
+        monkeypatch.setattr(launches[0].kernel, "_run", lambda *arguments: calls.append(arguments))
+        launch.forget_plans()
+        for _ in range(2):
+            attend(torch.ones(2, 16), torch.ones(2, 5, 16), backend="triton")
+        monkeypatch.setattr(launch._LAUNCH_HOOKS, "calls", [print])
+        attend(torch.ones(2, 16), torch.ones(2, 5, 16), backend="triton")
+    first, cached, profiled = calls
+    assert cached[:6] == first[:6] and len(cached) == len(first)  # grid, stream, function, metadata
+    assert (first[7], cached[7], profiled[7]) == (launch._LAUNCH_HOOKS, None, launch._LAUNCH_HOOKS)
+
+
 def test_plans_are_not_shared_between_targets():
     for target in ("sm_80", "sm_90"):
         with rig.offline(target) as launches:
