@@ -35,7 +35,7 @@ class _HiddenLayer:
         if not self._tanh or self._features is not None or not can_read(self._keys) or not self._keys.numel():
             return
         exponents = (self._keys * -2, -self._query)
-        if all(-_MAX_EXPONENT < part.min() and part.max() < _MAX_EXPONENT for part in exponents):
+        if all(part.min() > -_MAX_EXPONENT and part.max() < _MAX_EXPONENT for part in exponents):
             self._keys, self._query = (part.exp_() for part in exponents)
             self._one = self._keys.new_ones(())
 

@@ -1,6 +1,5 @@
 """`AttentionMemory`: the encoder's side of attention, built once and queried at every decoder step."""
 
-import copy
 from collections.abc import Sequence
 
 import torch
@@ -98,7 +97,9 @@ class AttentionMemory:
 
     def select(self, index: slice | Tensor | Sequence[int]) -> "AttentionMemory":
         """The memory of some sources: a slice, which copies nothing, or indices to drop, reorder or repeat by."""
-        selection = copy.copy(self)
+        selection = object.__new__(AttentionMemory)  # torch 2.11 cannot compile copy.copy
+        for name, value in self.__dict__.items():
+            setattr(selection, name, value)
         if isinstance(index, slice):
             batch = self._source.keys.shape[0 if self._batch_first else 1]
             rows = range(batch)[self._rows or slice(None)][index]

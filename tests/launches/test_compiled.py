@@ -127,7 +127,7 @@ def test_a_cached_launch_is_the_launch_that_triton_would_make():
 
 
 def test_a_cached_launch_calls_the_driver_as_triton_does(monkeypatch):
-    launch.forget_plans()
+    monkeypatch.setattr(launch, "_plans", {})
     calls = []
     with rig.offline() as launches:
         attend(torch.ones(2, 16), torch.ones(2, 5, 16), backend="triton")
