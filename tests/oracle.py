@@ -136,7 +136,8 @@ def assert_as_reference(program, inputs, backend, dtype=torch.float32, needs=Non
     assert got.keys() == exact.keys()
     for name, value in exact.items():
         assert (got[name].shape, got[name].dtype) == (value.shape, eager[name].dtype), name
-        assert error(got[name], value) <= 2 * error(eager[name], value) + 1e-5, name
+        ours_error, eager_error = error(got[name], value), error(eager[name], value)
+        assert ours_error <= 2 * eager_error + 1e-5, f"{name}: {ours_error:.2e}, against eager's {eager_error:.2e}"
     return got
 
 

@@ -1,7 +1,7 @@
 """The additive score on torch ops, in blocks that stay in cache. Steps arrive widened (see `plain.widen`).
 
 tanh(x) is computed as 2 * sigmoid(2x) - 1, which is much faster on a CPU. The -1 moves every score of a row
-alike, so it changes neither the softmax nor any gradient, and is left out.
+alike, so the scores leave it out.
 """
 
 from collections.abc import Iterator
@@ -129,4 +129,6 @@ def shared_gradients(step: Step, score: str, factors: Tensor) -> tuple[Tensor, T
                     grad_weight.addmm_((features[sources, this_step, positions] * grads).flatten(0, 2).T, rows)
     vector = vector * layer.gain**2
     grad_feature_weight = None if features is None else (grad_weight * vector).T.contiguous()
-    return grad_keys.mul_(vector), grad_vector.mul_(layer.gain), grad_feature_weight
+    if score == "tanh":  # dScores sum to zero only up to rounding, which would bias every column alike
+        grad_vector.mul_(2).sub_(grad_scores.sum())
+    return grad_keys.mul_(vector), grad_vector, grad_feature_weight

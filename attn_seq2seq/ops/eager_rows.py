@@ -28,7 +28,8 @@ def suits(step: Step) -> bool:
 
 def weighted_sum(weights: Tensor, values: Tensor, keep: Tensor) -> Tensor:
     """weights @ values"""
-    rows = zip(weights, values, reference.extents(values, keep), strict=True)
+    # At least one position, so that the NaN weights of an empty row show in its result.
+    rows = zip(weights, values, (max(length, 1) for length in reference.extents(values, keep)), strict=True)
     return torch.stack([torch.mm(own[:, :length], source[:length]) for own, source, length in rows])
 
 

@@ -17,6 +17,17 @@ from .step import Call, apply_step
 
 _MATMUL_QUERIES = 16  # with more dot queries per source than this, matmuls beat a program per query
 _TINY_ELEMENTS = 1 << 16  # with fewer key elements than this, a CPU gains nothing from deferring
+_ATTRIBUTES = (
+    "_score",
+    "_scale",
+    "_backend",
+    "_batch_first",
+    "_device_type",
+    "_source",
+    "_rows",
+    "_prepared",
+    "_watch",
+)
 
 
 class AttentionMemory:
@@ -98,8 +109,8 @@ class AttentionMemory:
     def select(self, index: slice | Tensor | Sequence[int]) -> "AttentionMemory":
         """The memory of some sources: a slice, which copies nothing, or indices to drop, reorder or repeat by."""
         selection = object.__new__(AttentionMemory)  # torch 2.11 cannot compile copy.copy
-        for name, value in self.__dict__.items():
-            setattr(selection, name, value)
+        for name in _ATTRIBUTES:
+            setattr(selection, name, getattr(self, name))
         if isinstance(index, slice):
             batch = self._source.keys.shape[0 if self._batch_first else 1]
             rows = range(batch)[self._rows or slice(None)][index]

@@ -88,7 +88,10 @@ def test_empty_inputs(any_route, score, batch, source, queries):
 @pytest.mark.parametrize(
     "options", [{"lengths": [3, 0]}, {"keep_mask": [[1, 1, 1], [0, 0, 0]]}], ids=["length", "mask"]
 )
-def test_an_empty_row_gives_zeros(any_route, score, options):
+@pytest.mark.parametrize("long", [False, True])
+def test_an_empty_row_gives_zeros(any_route, score, options, long, request):
+    if long:
+        request.getfixturevalue("short_rows_count_as_long")
     options = {name: mask(value) if name == "keep_mask" else value for name, value in options.items()}
     got = assert_as_reference(one_step(**options), tensors(score, 2, 3), any_route)
     assert not any(got[name][1].any() for name in ("output 0", "output 1", "grad query", "grad keys"))
@@ -210,13 +213,25 @@ def _relaid(tensor, how):
 _LAYOUTS = st.sampled_from(["contiguous", "reversed axes", "sliced", "misaligned", "expanded"])
 
 
-@settings(max_examples=40)
+@settings(max_examples=30)
 @given(data=st.data())
 def test_any_shape_strides_and_masks(backend, data):
-    draw = data.draw
+    _check_a_random_problem(backend, data.draw)
+
+
+@settings(max_examples=300)
+@given(data=st.data(), long=st.sampled_from([0, 1 << 17]), block=st.sampled_from([300, 1 << 18]))
+def test_any_problem_on_each_of_the_eager_paths(monkeypatch, data, long, block):
+    monkeypatch.setattr("attn_seq2seq.ops.memory._TINY_ELEMENTS", 0)
+    monkeypatch.setattr("attn_seq2seq.ops.eager_rows._MIN_SOURCE_ELEMENTS", long)
+    monkeypatch.setattr(eager_additive, "_CPU_BLOCK_ELEMENTS", block)
+    _check_a_random_problem("eager", data.draw)
+
+
+def _check_a_random_problem(backend, draw):
     torch.manual_seed(draw(st.integers(0, 1000)))
     batch, source, width = draw(st.integers(1, 3)), draw(st.integers(1, 70)), draw(st.integers(1, 70))
-    queries, value_width = draw(st.none() | st.integers(1, 2)), draw(st.none() | st.integers(1, 40))
+    queries, value_width = draw(st.none() | st.integers(1, 3)), draw(st.none() | st.integers(1, 40))
     inputs = tensors(draw(st.sampled_from(list(SCORES))), batch, source, width, value_width, queries)
     layouts = {name: draw(_LAYOUTS) for name in inputs.floats()}
     lengths = torch.randint(source + 1, (batch,), dtype=draw(st.sampled_from([torch.int32, torch.int64])))
