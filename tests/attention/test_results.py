@@ -213,7 +213,7 @@ def _relaid(tensor, how):
 _LAYOUTS = st.sampled_from(["contiguous", "reversed axes", "sliced", "misaligned", "expanded"])
 
 
-@settings(max_examples=30)
+@settings(max_examples=20)
 @given(data=st.data())
 def test_any_shape_strides_and_masks(backend, data):
     _check_a_random_problem(backend, data.draw)

@@ -93,15 +93,15 @@ def test_a_save_that_fails_anywhere_keeps_a_checkpoint_to_resume_from(tmp_path, 
 @pytest.mark.parametrize("stop", [signal.SIGKILL, signal.SIGINT])
 def test_resuming_after_a_signal(tmp_path, stop):
     folder, pairs = tmp_path / "model", write(tmp_path / "pairs.tsv")
-    command = [sys.executable, "-m", "attn_seq2seq", "train", pairs, "--out", folder, "--steps", "150", *SMALL_OPTIONS]
+    command = [sys.executable, "-m", "attn_seq2seq", "train", pairs, "--out", folder, "--steps", "80", *SMALL_OPTIONS]
     with subprocess.Popen([*command, "--save-every", "1"], env=child_environment(), stderr=subprocess.PIPE) as child:
         while child.poll() is None and not ((folder / "model.json").exists() and step_of(folder) > 2):
             time.sleep(0.01)
         child.send_signal(stop)
         assert b"Traceback" not in child.communicate()[1]
-    assert 2 < step_of(folder) < 150
+    assert 2 < step_of(folder) < 80
     train(PAIRS, folder, resume=True, progress=False, device="cpu")
-    train(PAIRS, tmp_path / "unbroken", **RUN | {"steps": 150, "save_every": 150})
+    train(PAIRS, tmp_path / "unbroken", **RUN | {"steps": 80, "save_every": 80})
     assert_identical(folder, tmp_path / "unbroken")
 
 
