@@ -110,11 +110,8 @@ def _hopeful_forward(step: Step, options: Options, keep: Tensor | None, need_wei
 
 def _context_only(step: Step, scale: float, keep: Tensor | None) -> Tensor:
     """With no weights to give or keep, torch's own fused CPU kernel makes one pass."""
-    keys = step.keys.unsqueeze(1)
-    values, mask = (
-        keys if step.values is None else step.values.unsqueeze(1),
-        None if keep is None else keep.unsqueeze(1),
-    )
+    keys, values = step.keys.unsqueeze(1), _values(step).unsqueeze(1)
+    mask = None if keep is None else keep.unsqueeze(1)
     return scaled_dot_product_attention(step.query.unsqueeze(1), keys, values, mask, scale=scale).squeeze(1)
 
 

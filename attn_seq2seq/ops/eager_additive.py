@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attn_seq2seq_kernels.interface import Step, factor_widths
+from attn_seq2seq_kernels.interface import Step, factor_widths, value_width_of
 
 from .modes import can_read, cast, without_autocast
 
@@ -105,7 +105,7 @@ def shared_gradients(step: Step, score: str, factors: Tensor) -> tuple[Tensor, T
     batch, source_length, width = step.keys.shape
     vector, feature_weight = cast(step.vector, factors.dtype), cast(step.feature_weight, factors.dtype)
     feature_width = 0 if feature_weight is None else feature_weight.shape[1]
-    value_width = factors.shape[2] - width - source_length * (2 + feature_width)
+    value_width = value_width_of(factors.shape[2], source_length, width, feature_width)
     query, grad_scores, _, _, flat = factors.split(factor_widths(source_length, width, value_width, feature_width), -1)
     features: Any = None if feature_weight is None else flat.unflatten(2, (source_length, feature_width))
     # Padding has zero dScores, but 0 * NaN is not zero.

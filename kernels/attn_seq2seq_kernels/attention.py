@@ -14,7 +14,7 @@ from . import tiles
 from .additive_gradients import additive_gradients as additive_gradients_kernel
 from .backward import attention_backward, attention_backward_merge
 from .forward import attention_forward, attention_forward_merge
-from .interface import Options, Step, saved_width
+from .interface import Options, Step, saved_width, value_width_of
 from .launch import SMALL_KERNEL, Launch, Layout, Site, plan
 from .spec import Spec, aligned_strides, specialise
 
@@ -191,7 +191,7 @@ def _plan_additive_gradients(site: Site, layouts: Sequence[Any], score: str) -> 
     factors, keys, _, feature_weight, *_ = layouts
     batch, source_length, key_width = keys.shape
     feature_width = feature_weight.shape[1] if feature_weight else 0
-    value_width = factors.shape[2] - key_width - source_length * (2 + feature_width)
+    value_width = value_width_of(factors.shape[2], source_length, key_width, feature_width)
     values = keys._replace(shape=(batch, source_length, value_width))  # only their width matters here
     tile = tiles.choose_for_additive_gradients(
         keys.shape, feature_width > 1, keys.dtype.itemsize, tiles.processors(site.device)

@@ -48,3 +48,8 @@ def factor_widths(
     The gradient of everything that the steps share follows from these factors.
     """
     return key_width, source_length, value_width, source_length, source_length * feature_width
+
+
+def value_width_of(factor_width: int, source_length: int, key_width: int, feature_width: int) -> int:
+    """The value width that gives a row of factors this width."""
+    return factor_width - sum(factor_widths(source_length, key_width, 0, feature_width))
