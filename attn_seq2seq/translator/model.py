@@ -18,14 +18,6 @@ def pad(sequences: Sequence[Sequence[int]], device: torch.device) -> tuple[Tenso
     return tokens.to(device), torch.tensor([len(sequence) for sequence in sequences])
 
 
-def find_device(name: str | torch.device | None) -> torch.device:
-    """The named device, or the GPU if there is one."""
-    try:
-        return torch.empty(0, device=name or ("cuda" if torch.cuda.is_available() else "cpu")).device
-    except (RuntimeError, AssertionError, ImportError) as error:
-        raise ValueError(f"--device {name} is not available: {str(error).splitlines()[0]}") from error
-
-
 def _attention(kind: str, size: int, backend: str) -> Attention | None:
     match kind:
         case "dot":
@@ -61,7 +53,9 @@ class Network(nn.Module):
     def encode(self, source: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
         """The encoder's outputs (B,S,H), and its summary (B,H): the last state of each direction."""
         embedded = self.dropout(self.embedding(source))
-        outputs, last = self.encoder(pack_padded_sequence(embedded, lengths, batch_first=True, enforce_sorted=False))
+        packed = pack_padded_sequence(embedded, lengths, batch_first=True, enforce_sorted=False)
+        with torch.autocast(source.device.type, enabled=False):  # cuDNN would take fp16, whose gradients underflow
+            outputs, last = self.encoder(packed)
         return pad_packed_sequence(outputs, batch_first=True)[0], torch.cat((last[0], last[1]), 1)
 
     def forward(self, source: Tensor, lengths: Tensor, target: Tensor) -> Tensor:

@@ -24,7 +24,7 @@ class Settings:
     learning_rate: float = _setting(0.007, "Adam's peak rate")
     held_out: float = _setting(0.04, "share of the sources kept for validation")
     seed: int = _setting(0, "seed of the weights, the order and the dropout")
-    precision: str = _setting("fp32", "bf16 trains under autocast", ("fp32", "bf16"))
+    precision: str = _setting("fp32", "bf16 trains the decoder under autocast", ("fp32", "bf16"))
 
     def __post_init__(self) -> None:
         for setting in fields(self):

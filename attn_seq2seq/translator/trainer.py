@@ -7,6 +7,7 @@ from torch import Tensor, distributed, nn
 
 from .batches import Example, by_length, count_tokens
 from .checkpoint import Tensors
+from .devices import seed
 from .model import pad
 from .settings import Settings
 
@@ -29,7 +30,7 @@ class Trainer:
     def step(self, step: int, batch: list[Example]) -> Tensor:
         """Train on this process's share of `batch`. Returns that share's loss per token."""
         settings = self._settings
-        torch.manual_seed(hash((settings.seed, step, self._rank)) % 2**32)  # so no generator state needs saving
+        seed(hash((settings.seed, step, self._rank)) % 2**32, self._device)  # so no generator state needs saving
         rate = settings.learning_rate * min((step + 1) / _WARM_UP_STEPS, 1.0) * (1 - step / settings.steps)
         self._optimizer.param_groups[0]["lr"] = rate
         share = batch[self._rank :: self._processes]

@@ -1,6 +1,5 @@
 """A training run: starting or resuming it, showing its progress, and saving it."""
 
-import contextlib
 import hashlib
 import json
 import os
@@ -12,13 +11,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import distributed
 from tqdm import tqdm
 
 from . import checkpoint
 from .batches import Batches, Example, count_tokens
 from .corpus import MAX_CHARACTERS, Pair, PathLike, hold_out, tidy
-from .model import find_device
+from .devices import find_device, join_processes, own_random_numbers, seed
 from .settings import Settings
 from .trainer import Trainer
 from .translation import Translator
@@ -60,14 +58,14 @@ def train(
             raise ValueError(f"{folder} already holds {name}; pass --resume or --overwrite, or choose another --out")
     corpus = hashlib.sha256(json.dumps(pairs).encode()).hexdigest()
 
-    with _processes(find_device(device)) as (device, leader), torch.random.fork_rng(devices=[]):
+    with join_processes(find_device(device)) as (device, leader), own_random_numbers(device):
         done, optimizer = 0, checkpoint.Tensors()
         if resuming:
             translator, done, optimizer = _resume(folder, corpus, settings, device, backend)
         chosen = translator.settings if resuming else Settings(**settings)
         training, held_out = hold_out(pairs, chosen.held_out)
         if not resuming:
-            torch.manual_seed(chosen.seed)
+            seed(chosen.seed, device)
             source = Vocabulary.build([source for source, _ in training], chosen.source_tokens, is_source=True)
             target = Vocabulary.build([target for _, target in training], chosen.target_tokens, is_source=False)
             translator = Translator(chosen, source, target, device, backend)
@@ -147,19 +145,3 @@ def _resume(
     if translator.settings.steps < done:
         raise ValueError(f"{folder} has had {done} steps already, more than --steps {translator.settings.steps}")
     return translator, done, checkpoint.read_tensors(folder, manifest, "optimizer")
-
-
-@contextlib.contextmanager
-def _processes(device: torch.device) -> Iterator[tuple[torch.device, bool]]:
-    """Join torchrun's other processes, if any. Yields this one's device, and whether it is the one that saves."""
-    join = int(os.environ.get("WORLD_SIZE", "1")) > 1 and not distributed.is_initialized()
-    if join:
-        if device.type == "cuda":
-            device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
-            torch.cuda.set_device(device)
-        distributed.init_process_group("nccl" if device.type == "cuda" else "gloo")
-    try:
-        yield device, not (distributed.is_available() and distributed.is_initialized()) or distributed.get_rank() == 0
-    finally:
-        if join:
-            distributed.destroy_process_group()

@@ -13,7 +13,8 @@ from ..nn import DecoderState
 from ..search import Hypothesis, beam_search
 from . import checkpoint
 from .corpus import MAX_CHARACTERS, PathLike, tidy
-from .model import Network, find_device, pad
+from .devices import find_device
+from .model import Network, pad
 from .settings import Settings
 from .vocabulary import END, START, Vocabulary
 
