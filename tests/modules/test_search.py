@@ -1,3 +1,4 @@
+import collections
 import contextlib
 import functools
 import itertools
@@ -10,7 +11,7 @@ from plain_models import assert_same, decoder_inputs, make_decoder, plain_decode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from attn_seq2seq import search
+from attn_seq2seq import graphs, search
 from attn_seq2seq.graphs import capture_step
 from attn_seq2seq.search import beam_search, greedy_search
 from machine import DEVICE
@@ -148,6 +149,16 @@ class _RecordedGraph(TorchDispatchMode):
         super().__init__()
         self.calls = []
 
+    def capture_begin(self, pool, capture_error_mode):
+        self.pool = pool
+        self.__enter__()
+
+    def capture_end(self):
+        self.__exit__(None, None, None)
+
+    def reset(self):
+        self.calls = None
+
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         assert func.overloadpacket.__name__ not in ("_local_scalar_dense", "nonzero")
         if func._schema.is_mutable:  # capture runs nothing
@@ -165,18 +176,35 @@ class _RecordedGraph(TorchDispatchMode):
                 old.copy_(new)
 
 
-@torch.no_grad()
-def test_replaying_a_captured_step_goes_on_as_the_step_would(monkeypatch):
+@pytest.fixture
+def recorded_graphs(monkeypatch):
+    monkeypatch.setattr(graphs, "_idle", collections.defaultdict(list))
     stream = mock.Mock()
     for name, value in {
         "CUDAGraph": _RecordedGraph,
-        "graph": lambda graph, stream: graph,
-        "Stream": lambda: stream,
+        "graph": None,  # it stalls
+        "graph_pool_handle": mock.Mock(side_effect=object),
+        "Stream": mock.Mock(return_value=stream),
         "current_stream": lambda: stream,
         "stream": contextlib.nullcontext,
         "device": contextlib.nullcontext,
     }.items():
         monkeypatch.setattr(torch.cuda, name, value)
+
+
+def test_only_graphs_that_live_at_once_get_streams_and_pools_of_their_own(recorded_graphs):
+    def capture():
+        return capture_step(lambda carry: (carry + 1, carry), torch.zeros(2))
+
+    for _ in range(5):
+        capture()
+    assert torch.cuda.Stream.call_count == torch.cuda.graph_pool_handle.call_count == 1
+    replays = [capture(), capture()]
+    assert torch.cuda.Stream.call_count == torch.cuda.graph_pool_handle.call_count == len(replays)
+
+
+@torch.no_grad()
+def test_replaying_a_captured_step_goes_on_as_the_step_would(recorded_graphs):
     table, limit = torch.randn(4, 4), torch.tensor([[6], [6]])
 
     def step(tokens, state):
@@ -199,3 +227,19 @@ def test_a_graphed_search_finds_the_same(kind):
     decoder, (_, *source) = make_decoder(kind, "triton"), decoder_inputs()
     plain, graphed = (decode(decoder, *source, max_length=9, n_best=3, cuda_graph=flag) for flag in (False, True))
     assert_same(graphed, plain)
+
+
+@pytest.mark.gpu
+def test_a_thousand_graphed_searches_neither_grow_nor_stall(monkeypatch):
+    decoder, (_, *source) = make_decoder("general", "triton"), decoder_inputs()
+    wanted = decode(decoder, *source, max_length=3)
+    for _ in range(3):
+        decode(decoder, *source, max_length=3, cuda_graph=True)
+    before = torch.cuda.memory_stats()
+    monkeypatch.setattr(torch.cuda, "synchronize", None)
+    for _ in range(1000):
+        found = decode(decoder, *source, max_length=3, cuda_graph=True)
+    after = torch.cuda.memory_stats()
+    assert_same(found, wanted)
+    for count in ("reserved_bytes.all.current", "num_device_alloc", "num_device_free"):
+        assert after[count] == before[count], count
