@@ -14,7 +14,11 @@ setup(
     long_description_content_type="text/markdown",
     python_requires=">=3.11",
     # `kernels` is only a source root: that import name belongs to another package.
-    packages=[*find_packages(include=["attn_seq2seq", "attn_seq2seq.*"]), "attn_seq2seq_kernels"],
+    packages=[
+        *find_packages(include=["attn_seq2seq", "attn_seq2seq.*"]),
+        "attn_seq2seq_kernels",
+        "attn_seq2seq_kernels.gpu",
+    ],
     package_dir={"attn_seq2seq_kernels": "kernels/attn_seq2seq_kernels"},
     package_data={"attn_seq2seq": ["py.typed"], "attn_seq2seq_kernels": ["py.typed"]},
     install_requires=[

@@ -7,16 +7,14 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from attn_seq2seq.ops import backends, eager, eager_rows, memory
-from attn_seq2seq_kernels import tiles
+from attn_seq2seq_kernels.gpu import tiles
 from machine import HAS_GPU, HAS_TRITON, running_kernels
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
 settings.load_profile("seeded")
 os.environ.pop(backends.ENVIRONMENT_VARIABLE, None)
 torch.set_num_threads(1)
-if HAS_GPU:
-    torch.backends.cudnn.rnn.fp32_precision = "ieee"
-    torch.backends.cudnn.conv.fp32_precision = "ieee"
+torch.backends.cudnn.allow_tf32 = False  # not the per-operator settings, after which torch.export raises
 
 collect_ignore_glob = [] if HAS_TRITON else ["launches/*"]
 
@@ -48,7 +46,7 @@ def short_rows_count_as_long(monkeypatch):
     monkeypatch.setattr(tiles, "_SPLIT_ROWS_OVER_BYTES", 8192)
     monkeypatch.setattr(tiles, "_MIN_BYTES_PER_SPLIT", 4096)
     if HAS_TRITON:
-        monkeypatch.setattr("attn_seq2seq_kernels.launch._plans", {})
+        monkeypatch.setattr("attn_seq2seq_kernels.gpu.launch._plans", {})
 
 
 def _backend(name, monkeypatch):

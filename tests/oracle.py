@@ -128,11 +128,11 @@ def error(got, exact):
     return (got.double() - exact).abs().max().item() if exact.numel() else 0.0
 
 
-def assert_as_reference(program, inputs, backend, dtype=torch.float32, needs=None, ours_program=None):
+def assert_as_reference(program, inputs, backend, dtype=torch.float32, needs=None, ours_program=None, device=DEVICE):
     """Each result and gradient may err from float64 by twice what eager does in the same dtype, plus 1e-5."""
-    exact = results(program, OracleMemory, inputs.leaves(torch.float64, dtype, needs), dtype)
-    eager = results(program, OracleMemory, inputs.leaves(dtype, needs=needs), dtype)
-    got = results(ours_program or program, ours(backend), inputs.leaves(dtype, needs=needs), dtype)
+    exact = results(program, OracleMemory, inputs.leaves(torch.float64, dtype, needs, device), dtype)
+    eager = results(program, OracleMemory, inputs.leaves(dtype, needs=needs, device=device), dtype)
+    got = results(ours_program or program, ours(backend), inputs.leaves(dtype, needs=needs, device=device), dtype)
     assert got.keys() == exact.keys()
     for name, value in exact.items():
         assert (got[name].shape, got[name].dtype) == (value.shape, eager[name].dtype), name

@@ -76,7 +76,7 @@ def obstacle(device: torch.device) -> str | None:
         _obstacles[device] = None
         try:
             _kernels()
-            major, minor = torch.cuda.get_device_capability(device)
+            major, minor = _capability(device)
             if major < 8:
                 _give_up(device, f"its compute capability is {major}.{minor}, and the kernels need 8.0")
         except RuntimeError as error:
@@ -88,10 +88,14 @@ def _is_gpu(device: torch.device) -> bool:
     return device.type == "cuda"
 
 
+def _capability(device: torch.device) -> tuple[int, int]:
+    return torch.cuda.get_device_capability(device)
+
+
 @functools.cache
 def _kernels() -> Backend:
     try:
-        from attn_seq2seq_kernels import attention, gru
+        from attn_seq2seq_kernels.gpu import attention, gru
     except ImportError as error:
         raise KernelError(f"the kernels need Triton, which could not be imported: {error}") from error
     return Backend(attention.forward, attention.backward, attention.additive_gradients, gru.forward, gru.backward)

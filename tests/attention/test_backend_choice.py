@@ -18,7 +18,7 @@ from oracle import SCORES, assert_as_reference, one_step, tensors
 def as_if_on_a_gpu(monkeypatch):
     monkeypatch.setattr(backends, "_is_gpu", lambda device: True)
     monkeypatch.setattr(backends, "_obstacles", {})
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device=None: (9, 0))
+    monkeypatch.setattr(backends, "_capability", lambda device: (9, 0))  # Triton's driver would keep a fake of torch's
     backends._kernels.cache_clear()
     with running_kernels():
         yield
@@ -104,14 +104,14 @@ def _falls_back_with_one_warning(score, cause):
 
 @pytest.mark.kernels
 def test_an_old_gpu(as_if_on_a_gpu, monkeypatch):
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device=None: (7, 5))
+    monkeypatch.setattr(backends, "_capability", lambda device: (7, 5))
     _falls_back_with_one_warning("dot", "compute capability is 7.5")
 
 
 @pytest.mark.kernels
 def test_no_triton(as_if_on_a_gpu, monkeypatch):
-    monkeypatch.delattr("attn_seq2seq_kernels.attention", raising=False)
-    monkeypatch.setitem(sys.modules, "attn_seq2seq_kernels.attention", None)
+    monkeypatch.delattr("attn_seq2seq_kernels.gpu.attention", raising=False)
+    monkeypatch.setitem(sys.modules, "attn_seq2seq_kernels.gpu.attention", None)
     _falls_back_with_one_warning("dot", "need Triton")
     with pytest.raises(RuntimeError, match="need Triton"):
         attend(torch.ones(2, 8), torch.ones(2, 5, 8), backend="triton")
@@ -120,7 +120,7 @@ def test_no_triton(as_if_on_a_gpu, monkeypatch):
 def _break(monkeypatch, name):
     from triton.runtime.jit import JITFunction
 
-    from attn_seq2seq_kernels import launch
+    from attn_seq2seq_kernels.gpu import launch
 
     run = JITFunction.run
 
@@ -155,3 +155,28 @@ def test_a_gru_kernel_that_fails_to_compile(as_if_on_a_gpu, kernel):
         _break(patch, kernel)
         got = torch.autograd.grad(GRUStep(cell)(state, state).sum(), list(cell.parameters()))
     torch.testing.assert_close(got, torch.autograd.grad(cell(state, state).sum(), list(cell.parameters())))
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [
+        (AssertionError("libcuda.so cannot found!"), "libcuda.so cannot found"),
+        (subprocess.CalledProcessError(1, ["gcc", "cuda_utils.c"]), "gcc"),
+        (FileNotFoundError(2, "No such file", "/sbin/ldconfig"), "ldconfig"),
+    ],
+    ids=["no libcuda", "no Python.h", "no ldconfig"],
+)
+def test_a_driver_that_cannot_start(monkeypatch, fault, cause):
+    from triton.runtime import driver
+
+    def start(_):
+        raise fault
+
+    monkeypatch.setattr(type(driver), "active", property(start))
+    monkeypatch.setattr(backends, "_is_gpu", lambda device: True)
+    monkeypatch.setattr(backends, "_obstacles", {})
+    monkeypatch.setattr(backends, "_capability", lambda device: (9, 0))
+    _falls_back_with_one_warning("dot", cause)
+    with pytest.raises(RuntimeError, match=f"Triton could not run .*{cause}"):
+        assert_as_reference(one_step(), tensors(), "triton")

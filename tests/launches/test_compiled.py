@@ -4,12 +4,10 @@ import pytest
 import torch
 
 import rig
-from attn_seq2seq import AttentionMemory, attend
 from attn_seq2seq.nn import GRUStep
-from attn_seq2seq_kernels import launch
 from oracle import one_step, ours, results, tensors
 
-pytestmark = pytest.mark.kernels
+pytestmark = [pytest.mark.kernels, pytest.mark.rig]
 
 
 def compile_step(target, inputs, dtype, masked=False):
@@ -91,59 +89,3 @@ def test_no_kernel_is_compiled_more_than_three_times_as_sizes_vary(score):
 def test_a_huge_batch_goes_on_the_grid_axis_that_holds_it():
     launches = compile_step("sm_90", tensors("tanh", 70_000, 1, 1), torch.float32)
     assert [found.grid for found in launches] == [(70_000, 1, 1)] * 3
-
-
-def _described(found):
-    def describe(argument):
-        return (argument.shape, argument.stride(), argument.dtype) if torch.is_tensor(argument) else argument
-
-    return found.kernel.hash, found.grid, [describe(argument) for argument in found.args]
-
-
-def test_a_cached_launch_is_the_launch_that_triton_would_make():
-    keys = torch.randn(2 * 5 * 16 + 1, requires_grad=True)
-    aligned, misaligned = keys[:-1].view(2, 5, 16), keys[1:].view(2, 5, 16)
-    base = torch.randn(2, 2, 33)
-    queries = [base[:, 0, :16].contiguous(), base[:, 0, 1:17], base[:, 0, :32:2], base[:, :, :16], base[:, :1, :16]]
-    upstreams = [torch.ones_like, lambda context: torch.ones(1).expand_as(context), lambda c: torch.ones_like(c.mT).mT]
-
-    def record(forget):
-        with rig.offline() as launches:
-            for memory in [AttentionMemory(given, backend="triton") for given in (aligned, misaligned)]:
-                for query in queries:
-                    for upstream in upstreams:
-                        if forget:
-                            launch.forget_plans()
-                        context, _ = memory.attend(query)
-                        torch.autograd.grad(context, keys, upstream(context), retain_graph=True)
-        return [_described(found) for found in launches]
-
-    first_launches = record(forget=True)
-    record(forget=False)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("triton.runtime.jit.JITFunction.run", None)  # so only cached launches can work
-        assert record(forget=False) == first_launches
-    assert len({kernel for kernel, _, _ in first_launches}) == 4
-
-
-def test_a_cached_launch_calls_the_driver_as_triton_does(monkeypatch):
-    monkeypatch.setattr(launch, "_plans", {})
-    calls = []
-    with rig.offline() as launches:
-        attend(torch.ones(2, 16), torch.ones(2, 5, 16), backend="triton")
-        monkeypatch.setattr(launches[0].kernel, "_run", lambda *arguments: calls.append(arguments))
-        launch.forget_plans()
-        for _ in range(2):
-            attend(torch.ones(2, 16), torch.ones(2, 5, 16), backend="triton")
-        monkeypatch.setattr(launch._LAUNCH_HOOKS, "calls", [print])
-        attend(torch.ones(2, 16), torch.ones(2, 5, 16), backend="triton")
-    first, cached, profiled = calls
-    assert cached[:6] == first[:6] and len(cached) == len(first)  # grid, stream, function, metadata
-    assert (first[7], cached[7], profiled[7]) == (launch._LAUNCH_HOOKS, None, launch._LAUNCH_HOOKS)
-
-
-def test_plans_are_not_shared_between_targets():
-    for target in ("sm_80", "sm_90"):
-        with rig.offline(target) as launches:
-            attend(torch.ones(2, 16), torch.ones(2, 5, 16), backend="triton")
-        assert f".target {target}" in launches[0].asm["ptx"]

@@ -10,7 +10,7 @@ from attn_seq2seq.search import beam_search
 from machine import Ops, interpreted
 from oracle import SCORES, OracleMemory, ours, tensors
 
-pytestmark = pytest.mark.kernels
+pytestmark = [pytest.mark.kernels, pytest.mark.rig]
 every_score = pytest.mark.parametrize("score", SCORES)
 
 

@@ -28,12 +28,20 @@ def problem(steps=3, width=6, **options):
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize(("width", "bias"), [(1, True), (300, True), (37, False)])
 def test_as_accurate_as_torchs_cell(backend, dtype, width, bias):
-    cell, *tensors = problem(width=width, bias=bias)
+    # At width 1 a gradient is three numbers, which eager's rounding may happen to spare. So errors are averaged.
+    cells = 24 if width == 1 else 1
+    ours, eager = sum(_errors(backend, dtype, *problem(width=width, bias=bias)) for _ in range(cells)).T / cells
+    assert (ours <= 2 * eager + 1e-5).all()
+
+
+def _errors(backend, dtype, cell, *tensors):
+    """(ours, eager's), for the states and each gradient."""
 
     def flat(precision, wrap):
         own = copy.deepcopy(cell).to(dtype).to(precision)
         leaves = [tensor.detach().to(dtype).to(precision).requires_grad_() for tensor in tensors]
         outputs, grads = with_gradients(run(wrap(own), *leaves), own, *leaves)
+        assert all(tensor.dtype == precision for tensor in (*outputs, *grads))
         return [*outputs, *grads]
 
     rows = zip(
@@ -42,8 +50,7 @@ def test_as_accurate_as_torchs_cell(backend, dtype, width, bias):
         flat(dtype, lambda own: GRUStep(own, backend=backend)),
         strict=True,
     )
-    for exact, eager, got in rows:
-        assert got.dtype == dtype and error(got, exact) <= 2 * error(eager, exact) + 1e-5
+    return torch.tensor([[error(got, exact), error(eager, exact)] for exact, eager, got in rows])
 
 
 def test_steps_the_layers_of_an_nn_gru_in_its_own_layout(backend):

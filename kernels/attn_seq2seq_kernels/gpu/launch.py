@@ -6,6 +6,7 @@ cannot depend on anything that is missing from its key.
 """
 
 import functools
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -15,13 +16,14 @@ from torch import Tensor
 from triton.compiler import CompiledKernel
 from triton.runtime import driver
 
-from .interface import KernelError
+from ..interface import KernelError
 
 VECTOR_BYTES = 16
 SMALL_KERNEL = (4, 128)
-_LAUNCH_HOOKS = triton.knobs.runtime.launch_enter_hook  # a profiler's, which only Triton's own launch calls
+_KNOBS = triton.knobs.runtime
 _MAX_PLANS = 4096
 _plans: dict[tuple[object, ...], Any] = {}
+_first_launch = threading.RLock()  # Triton lets a second thread launch a kernel that the first is still loading
 
 
 class Layout(NamedTuple):
@@ -34,7 +36,7 @@ class Site(NamedTuple):
     """Where a plan runs."""
 
     device: torch.device
-    interpreted: bool
+    backend: str | None  # "cuda" or "hip"; None in the interpreter
 
 
 class Launch:
@@ -42,8 +44,12 @@ class Launch:
 
     def __init__(self, site: Site, kernel: Any, grid: tuple[int, int, int], threads: tuple[int, int], *scalars: object):
         """`threads` is (warps, registers per thread)."""
-        self._device, self._kernel, self._grid = site.device, kernel, grid
-        self._threads, self._scalars, self._interpreted = threads, scalars, site.interpreted
+        self.name: str = kernel.__name__
+        self._device, self._kernel, self._grid, self._scalars = site.device, kernel, grid, scalars
+        self._options: dict[str, object] = {"num_warps": threads[0], "enable_fp_fusion": True}
+        if site.backend == "cuda":
+            # Without a stated limit, ptxas spills a few registers whenever that reaches the next occupancy step.
+            self._options["maxnreg"] = threads[1]
         self._run: Callable[..., None] | None = None
         self._guarded = site.device.type == "cuda" and torch.cuda.device_count() > 1
 
@@ -51,39 +57,44 @@ class Launch:
         if self._guarded and self._device.index != torch.cuda.current_device():
             with torch.cuda.device(self._device):  # Triton launches on the current device
                 self(*tensors)
-        elif self._run is None or _LAUNCH_HOOKS.calls:
+        elif self._run is None or _is_profiled():
             self._launch_through_triton(tensors)
         else:
             self._run(*self._grid, self._stream(), *self._handles, *tensors, *self._scalars)
 
     def _launch_through_triton(self, tensors: tuple[Tensor | None, ...]) -> None:
-        try:
-            compiled = self._kernel[self._grid](*tensors, *self._scalars, **self._compile_options())
-        except Exception as error:  # no driver, no C compiler, a compile error: Triton has no common type
-            raise KernelError(
-                f"Triton could not run {self._kernel.__name__} on {self._device} tensors: {str(error).rstrip('.')}. "
-                "The kernels need a GPU and a C compiler, or TRITON_INTERPRET=1"
-            ) from error
-        if isinstance(compiled, CompiledKernel):
-            self._stream = functools.partial(driver.active.get_current_stream, driver.active.get_current_device())
-            self._handles = (compiled.function, compiled.packed_metadata, None, None, None)  # no hooks, no metadata
-            self._run = compiled.run
+        with _first_launch:
+            try:
+                compiled = self._kernel[self._grid](*tensors, *self._scalars, **self._options)
+            except Exception as error:  # no driver, no C compiler, a compile error: Triton has no common type
+                raise KernelError(
+                    f"Triton could not run {self.name} on {self._device} tensors: {str(error).rstrip('.')}. "
+                    "The kernels need a GPU, a C compiler and Python's headers, or TRITON_INTERPRET=1"
+                ) from error
+            if self._run is None and isinstance(compiled, CompiledKernel):
+                self._compiled = compiled  # its handle is good only while it lives
+                self._stream = functools.partial(driver.active.get_current_stream, driver.active.get_current_device())
+                self._handles = (compiled.function, compiled.packed_metadata, None, None, None)  # no hooks
+                self._run = compiled.run
 
-    def _compile_options(self) -> dict[str, object]:
-        warps, registers = self._threads
-        options: dict[str, object] = {"num_warps": warps, "enable_fp_fusion": True}
-        if not self._interpreted and driver.active.get_current_target().backend == "cuda":
-            # Without a stated limit, ptxas spills a few registers whenever that reaches the next occupancy step.
-            options["maxnreg"] = registers
-        return options
+
+def _is_profiled() -> bool:
+    """Only Triton's own launch calls a profiler's hooks. Each is None, a chain, or any callable."""
+    enter, leave = _KNOBS.launch_enter_hook, _KNOBS.launch_exit_hook
+    return bool(getattr(enter, "calls", enter is not None) or getattr(leave, "calls", leave is not None))
+
+
+def _driver_device() -> object:
+    """What Triton keys its compiled kernels by. None if it has no driver: a launch will then say why."""
+    try:
+        return driver.active.get_current_device()
+    except Exception:  # an AssertionError without libcuda, a CalledProcessError without Python.h, and so on
+        return None
 
 
 def plan(build: Callable[..., Any], tensors: Sequence[Any], *settings: object) -> Any:
     """The cached result of `build(site, layouts, *settings)`. The first tensor must not be None."""
-    try:
-        driver_device = driver.active.get_current_device()  # what Triton keys its compiled kernels by
-    except RuntimeError:
-        driver_device = None  # no driver: only the interpreter can run anything
+    driver_device = _driver_device()
     parts = [build, tensors[0].device, driver_device, settings]
     for tensor in tensors:
         if tensor is None:
@@ -95,7 +106,8 @@ def plan(build: Callable[..., Any], tensors: Sequence[Any], *settings: object) -
     if found is None:
         if len(_plans) >= _MAX_PLANS:
             forget_plans()
-        site = Site(tensors[0].device, interpreted=driver_device is None or triton.knobs.runtime.interpret)
+        compiles = driver_device is not None and not _KNOBS.interpret
+        site = Site(tensors[0].device, driver.active.get_current_target().backend if compiles else None)
         layouts = [
             None if tensor is None else Layout(tensor.shape, tensor.stride(), tensor.dtype) for tensor in tensors
         ]

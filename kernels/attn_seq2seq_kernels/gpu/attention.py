@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..interface import Options, Step, saved_width, value_width_of
 from . import tiles
 from .additive_gradients import additive_gradients as additive_gradients_kernel
 from .backward import attention_backward, attention_backward_merge
 from .forward import attention_forward, attention_forward_merge
-from .interface import Options, Step, saved_width, value_width_of
 from .launch import SMALL_KERNEL, Launch, Layout, Site, plan
 from .spec import Spec, aligned_strides, specialise
 
@@ -25,7 +25,7 @@ def forward(step: Step, options: Options, save: bool) -> tuple[Tensor, Tensor | 
     """(context, weights, what `backward` needs)."""
     step = _with_dense_small_tensors(step)
     query, keys, values, *rest = step
-    save = save or options.weights_dtype is not None  # the weights are made from the saved scores
+    save = save or options.weights_dtype is not None or step.features is not None  # the scores pass through it
     chosen: _Forward = plan(_plan_forward, step, options, save)
     context = query.new_empty(size=chosen.context_shape, dtype=options.context_dtype)
     weights = saved = partials = None
@@ -65,7 +65,7 @@ def backward(
     results = (saved.contiguous(), factors, grad_query, grad_features, partials)
     chosen.main(query, keys, keys if values is None else values, *rest, *results)
     if chosen.merge:
-        chosen.merge(features, *results)
+        chosen.merge(features, lengths, *results)
     return grad_query, grad_features
 
 
@@ -162,7 +162,17 @@ def _plan_forward(site: Site, layouts: Sequence[Any], options: Options, _save: b
     problem, tile, spec, grid, sizes, chunks, strides, feature_strides = _geometry(site, layouts, options.score)
     strides += (*feature_strides, *_query_strides(layouts[-1], 3))
     leading, value_width = layouts[0].shape[:-1], problem.value_width
-    merge = Launch(site, attention_forward_merge, grid, SMALL_KERNEL, *sizes, value_width)
+    bound = 8 if tile.splits <= 8 else 64
+    merge = Launch(
+        site,
+        attention_forward_merge,
+        (grid[0], max(tile.splits, tiles.ceil_div(value_width * bound, 2048)), 1),
+        SMALL_KERNEL,
+        *sizes,
+        tile.splits,
+        bound,
+        value_width,
+    )
     return _Forward(
         main=Launch(site, attention_forward, grid, tile.threads, *sizes, chunks, options.scale, *strides, spec),
         merge=merge if tile.splits > 1 else None,
@@ -178,8 +188,20 @@ def _plan_backward(
 ) -> _Backward:
     problem, tile, spec, grid, sizes, chunks, strides, feature_strides = _geometry(site, layouts, options.score)
     strides += (*feature_strides, *_query_strides(layouts[-2], 3), *_query_strides(layouts[-1], 3))
-    constants = (masked, tiles.power_of_two(chunks), spec)
-    merge = Launch(site, attention_backward_merge, grid, SMALL_KERNEL, *sizes, options.scale, *feature_strides, spec)
+    constants = (masked, spec)
+    bound = 8 if tile.splits <= 8 else 64
+    merge = Launch(
+        site,
+        attention_backward_merge,
+        (grid[0], max(tile.splits, tiles.ceil_div(problem.key_width * bound, 2048)), 1),
+        SMALL_KERNEL,
+        *sizes,
+        tile.splits,
+        options.scale,
+        *feature_strides,
+        bound,
+        spec,
+    )
     return _Backward(
         main=Launch(site, attention_backward, grid, tile.threads, *sizes, chunks, options.scale, *strides, *constants),
         merge=merge if tile.splits > 1 else None,

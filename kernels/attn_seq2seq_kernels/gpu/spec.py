@@ -24,6 +24,11 @@ class Spec(NamedTuple):
     block_v: tl.constexpr
     block_f: tl.constexpr
     key_chunks: tl.constexpr  # blocks of columns that make up a key
+    chunk_rows: tl.constexpr  # the same, rounded up to a power of two
+    score_block: tl.constexpr
+    hoist: tl.constexpr
+    unfused: tl.constexpr
+    hardware_tanh: tl.constexpr
     key_lanes: tl.constexpr  # see `blocks.fold`
     value_lanes: tl.constexpr
     one_tile: tl.constexpr  # the key tile serves as the value tile
@@ -45,15 +50,13 @@ def specialise(
     site: Site, score: str, keys: Layout, values: Layout | None, feature_width: int, tile: tiles.Tile
 ) -> Spec:
     key_chunks = tiles.ceil_div(keys.shape[2], tile.block_k)
-    one_tile = values is None and key_chunks == 1
+    one_tile = values is None and not tile.score_block
     values = values or keys
     block_v = tile.block_k if one_tile else tiles.power_of_two(values.shape[2])
 
     def lanes(layout: Layout, block: int) -> int:
         return max(1, min(tile.block_s, 32 * tile.warps * alignment(layout) // block))
 
-    # Unless a chained tensor-core dot is wider than it is tall, Triton has every warp compute the whole tile.
-    fewest_features = tiles.MIN_DOT_SIZE * (1 if keys.dtype == torch.float32 else 2)
     precision = _TRITON_DTYPES[keys.dtype]
     spec = Spec(
         score=score,
@@ -65,14 +68,19 @@ def specialise(
         block_s=tile.block_s,
         block_k=tile.block_k,
         block_v=block_v,
-        block_f=max(fewest_features, tiles.power_of_two(feature_width)) if feature_width > 1 else 1,
+        block_f=max(tiles.MIN_DOT_SIZE, tiles.power_of_two(feature_width)) if feature_width > 1 else 1,
         key_chunks=key_chunks,
-        key_lanes=lanes(keys, tile.block_k) if key_chunks == 1 else 1,
+        chunk_rows=tiles.power_of_two(key_chunks),
+        score_block=tile.score_block,
+        hoist=tile.hoist and key_chunks == 1,
+        unfused=tile.unfused,
+        hardware_tanh=keys.dtype != torch.float32 and site.backend == "cuda",
+        key_lanes=lanes(keys, tile.block_k),
         value_lanes=lanes(values, block_v),
         one_tile=one_tile,
         stages=tile.stages,
         precision=precision,
         # The interpreter multiplies the raw bits of bf16 operands, so there they are widened once rounded.
-        dot_dtype=tl.float32 if site.interpreted else precision,
+        dot_dtype=precision if site.backend else tl.float32,
     )
     return Spec(*map(tl.constexpr, spec))

@@ -7,8 +7,8 @@ tile of keys once, replays every step's factors against it, and writes that tile
 import triton
 import triton.language as tl
 
-from .blocks import apply_mask, load_tile, load_vector, row_length
-from .scores import activate, key_columns, load_features, load_parameters, matmul
+from .blocks import View, across, apply_mask, factor_row, load_tile, load_vector, row_length
+from .scores import Operands, activate, key_columns, load_features, load_parameters, matmul
 
 
 @triton.jit(
@@ -25,10 +25,10 @@ def additive_gradients(
     F: tl.constexpr = SPEC.feature_width
     b = tl.program_id(0).to(tl.int64)
     columns = key_columns(tl.program_id(2), SPEC)
-    key_view = (keys, b * keys_b * SPEC.key_align, keys_s * SPEC.key_align, keys_k)
-    factor_width = source_length.to(tl.int64) * (2 + F) + K + SPEC.value_width
+    key_view = View(keys, b * keys_b * SPEC.key_align, keys_s * SPEC.key_align, keys_k)
+    at = factor_row(source_length.to(tl.int64), K, SPEC.value_width, F)
+    vector_chunk, weight_chunk = load_parameters(vector, feature_weight, columns, SPEC)
     length = row_length(lengths, b, source_length)
-    parameters = load_parameters(vector, feature_weight, columns, SPEC)
 
     vector_sums = tl.zeros([SPEC.block_s, SPEC.block_k], tl.float32)
     if F > 1:
@@ -37,17 +37,16 @@ def additive_gradients(
         weight_sums = tl.zeros([SPEC.block_s, SPEC.block_k], tl.float32)
     for start in range(tl.program_id(1) * SPEC.block_s, source_length, tl.num_programs(1) * SPEC.block_s):
         positions = start + tl.arange(0, SPEC.block_s)
-        keep = apply_mask(positions < length, keep_mask, b * source_length + positions)
+        keep = apply_mask(positions < length, View(keep_mask, b * source_length, 1, 0), positions)
         key_tile = load_tile(key_view, positions, keep, columns, K)
         # Padding hidden only by the steps' own masks gets here. Its dScores are zero, but 0 * NaN is not.
         key_tile = tl.where(key_tile == key_tile, tl.minimum(tl.maximum(key_tile, -1e37), 1e37), 0.0)
         key_sums = tl.zeros([SPEC.block_s, SPEC.block_k], tl.float32)
         for step in tl.range(tl.where(start < length, steps, 0), num_stages=SPEC.stages):
-            row = factors + (b * steps + step) * factor_width
-            grad_scores = tl.load(row + K + positions, keep, other=0.0)[:, None]
-            feature_view = (row, 2 * source_length + K + SPEC.value_width, F, 1)
-            feature_tile = load_features(feature_view, positions, keep, SPEC)
-            operands = (load_vector(row, 1, columns, K),) + parameters
+            row = factors + (b * steps + step) * at.width
+            grad_scores = tl.load(row + at.grad_scores + positions, keep, other=0.0)[:, None]
+            feature_tile = load_features(View(row, at.features, F, 1), positions, keep, SPEC)
+            operands = Operands(load_vector(row + at.query, 1, columns, K), vector_chunk, weight_chunk)
             hidden, derivative = activate(key_tile, feature_tile, operands, SPEC)
             grad_total = grad_scores * derivative
             key_sums += grad_total
@@ -58,14 +57,15 @@ def additive_gradients(
                 weight_sums += matmul(tl.trans(grad_total), feature_tile, SPEC)
         targets = grad_keys + (b * source_length + positions[:, None]) * K + columns[None, :]
         inside = (positions < source_length)[:, None] & (columns < K)[None, :]
-        tl.store(targets, key_sums * parameters[0][None, :], inside)
+        tl.store(targets, key_sums * across(vector_chunk), inside)
 
     # A partial is [dVector | dFeatureWeight]; the launcher adds them up, in a fixed order.
     partial = partials + (b * tl.num_programs(1) + tl.program_id(1)) * (K * (1 + F))
     tl.store(partial + columns, tl.sum(vector_sums, 0), columns < K)
+    scales = vector_chunk.to(tl.float32)
     if F == 1:
-        tl.store(partial + K + columns, tl.sum(weight_sums, 0) * parameters[0], columns < K)
+        tl.store(partial + K + columns, tl.sum(weight_sums, 0) * scales, columns < K)
     elif F > 1:
         feature_columns = tl.arange(0, SPEC.block_f)[None, :]
         present = (columns < K)[:, None] & (feature_columns < F)
-        tl.store(partial + K + columns[:, None] * F + feature_columns, weight_sums * parameters[0][:, None], present)
+        tl.store(partial + K + columns[:, None] * F + feature_columns, weight_sums * scales[:, None], present)

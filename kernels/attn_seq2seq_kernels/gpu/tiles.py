@@ -7,6 +7,7 @@ import torch
 
 BYTES_PER_ITERATION = 16 * 1024
 MAX_SPLITS = 64
+MERGE_ELEMENTS = 2048  # splits times columns, per merging program
 MIN_DOT_SIZE = 16
 _SPLIT_ROWS_OVER_BYTES = 256 * 1024
 _MIN_BYTES_PER_SPLIT = 32 * 1024
@@ -20,6 +21,9 @@ class Tile(NamedTuple):
     registers: int  # per thread, at most
     stages: int  # depth of the load pipeline
     splits: int  # programs per query
+    score_block: int = 0
+    unfused: bool = True
+    hoist: bool = False
 
     @property
     def threads(self) -> tuple[int, int]:
@@ -61,7 +65,7 @@ def choose(problem: Problem) -> Tile:
         warps = 8 if max(block_k, block_v) > 256 else 4
         block_k = min(max(block_k, MIN_DOT_SIZE), 128 if problem.itemsize == 2 else 32)
         block_s = min(MIN_DOT_SIZE, 32 * 32 * warps // block_v)
-        return Tile(block_s, block_k, warps, registers=255, stages=3, splits=_splits(problem))
+        return Tile(block_s, block_k, warps, registers=255, stages=3, splits=_splits(problem), score_block=32)
     position_bytes = problem.itemsize * (block_k if problem.shared else block_k + block_v)
     # Narrow loads need more addresses, and an additive score on one tile more values, than fit at full size.
     crowded = problem.key_width * problem.itemsize % 16 != 0 or (problem.additive and problem.shared)

@@ -20,16 +20,19 @@ from .scores import tanh
 
 
 @triton.jit
+def _load(pointer: tl.tensor, stride: tl.tensor, units: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+    return load_vector(pointer, stride, units, WIDTH).to(tl.float32)
+
+
+@triton.jit
 def _gates(from_input: tl.tensor, from_hidden: tl.tensor, units: tl.tensor, WIDTH: tl.constexpr) -> tl.tuple:
     start = tl.program_id(0).to(tl.int64) * (3 * WIDTH)
     from_input += start
     from_hidden += start
-    reset = tl.sigmoid(load_vector(from_input, 1, units, WIDTH) + load_vector(from_hidden, 1, units, WIDTH))
-    update = tl.sigmoid(
-        load_vector(from_input + WIDTH, 1, units, WIDTH) + load_vector(from_hidden + WIDTH, 1, units, WIDTH)
-    )
-    recalled = load_vector(from_hidden + 2 * WIDTH, 1, units, WIDTH)
-    candidate = tanh(load_vector(from_input + 2 * WIDTH, 1, units, WIDTH) + reset * recalled, tl.float32)
+    reset = tl.sigmoid(_load(from_input, 1, units, WIDTH) + _load(from_hidden, 1, units, WIDTH))
+    update = tl.sigmoid(_load(from_input + WIDTH, 1, units, WIDTH) + _load(from_hidden + WIDTH, 1, units, WIDTH))
+    recalled = _load(from_hidden + 2 * WIDTH, 1, units, WIDTH)
+    candidate = tanh(_load(from_input + 2 * WIDTH, 1, units, WIDTH) + reset * recalled, False)
     return reset, update, recalled, candidate
 
 
@@ -41,7 +44,7 @@ def gru_forward(
     row = tl.program_id(0).to(tl.int64)
     units = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     _, update, _, candidate = _gates(from_input, from_hidden, units, WIDTH)
-    previous = load_vector(hidden + row * hidden_b, hidden_h, units, WIDTH)
+    previous = _load(hidden + row * hidden_b, hidden_h, units, WIDTH)
     tl.store(new_hidden + row * WIDTH + units, candidate + update * (previous - candidate), units < WIDTH)
 
 
@@ -56,8 +59,8 @@ def gru_backward(
     units = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside = units < WIDTH
     reset, update, recalled, candidate = _gates(from_input, from_hidden, units, WIDTH)
-    previous = load_vector(hidden + row * hidden_b, hidden_h, units, WIDTH)
-    grad_new = load_vector(upstream + row * upstream_b, upstream_h, units, WIDTH)
+    previous = _load(hidden + row * hidden_b, hidden_h, units, WIDTH)
+    grad_new = _load(upstream + row * upstream_b, upstream_h, units, WIDTH)
     grad_candidate = grad_new * (1.0 - update) * (1.0 - candidate * candidate)
     grad_update = grad_new * (previous - candidate) * update * (1.0 - update)
     grad_reset = grad_candidate * recalled * reset * (1.0 - reset)

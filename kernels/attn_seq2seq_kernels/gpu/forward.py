@@ -1,0 +1,220 @@
+"""The forward step: score, softmax, weighted sum, in one launch.
+
+One program owns one query, or one split of its source. It reads each kept key and value once, and writes the
+context, the weights and a `rows.SavedRow`.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from .blocks import (
+    NEGATIVE_INFINITY,
+    SWEEP,
+    View,
+    apply_mask,
+    fold,
+    load_splits,
+    load_tile,
+    merge_columns,
+    own_span,
+    row_length,
+    saved_row,
+)
+from .scores import Operands, Scorer, load_features, load_keys, load_operands, score
+
+_LOWEST = tl.constexpr(-3.4028234663852886e38)
+
+
+class _Outputs(NamedTuple):
+    context: tl.tensor
+    weights: tl.tensor
+    saved: tl.tensor
+    row: tl.tensor
+    source_length: tl.tensor
+
+
+@triton.jit
+def _score_pass(
+    scorer: Scorer, operands: Operands, masks: tl.tuple, first: tl.tensor, stop: tl.tensor,
+    chunks: tl.tensor, scale: tl.tensor, target: tl.tensor, SPEC: tl.constexpr,
+) -> None:  # fmt: skip
+    """Score a span in tiles of its own: tall ones, so that each chunk of `feature_weight` serves many positions."""
+    for start in tl.range(first, stop, SPEC.score_block, num_stages=SPEC.stages):
+        positions = start + tl.arange(0, SPEC.score_block)
+        keep = apply_mask(apply_mask(positions < stop, masks[0], positions), masks[1], positions)
+        features = load_features(scorer.features, positions, keep, SPEC)
+        if SPEC.hoist:
+            scores = score(load_keys(scorer, positions, keep, 0, SPEC), features, operands, SPEC)
+        else:
+            scores = tl.zeros([SPEC.score_block], tl.float32)
+            for chunk in tl.range(chunks, num_stages=SPEC.stages):
+                keys = load_keys(scorer, positions, keep, chunk, SPEC)
+                scores += score(keys, features, load_operands(scorer, chunk, SPEC), SPEC)
+        tl.store(target + positions, tl.where(keep, scores * scale, NEGATIVE_INFINITY), positions < stop)
+
+
+@triton.jit
+def _finite(peak: tl.tensor) -> tl.tensor:
+    """A peak to subtract: where nothing is kept yet, -inf minus -inf would be NaN."""
+    return tl.maximum(peak, _LOWEST)
+
+
+@triton.jit
+def _merge(peaks: tl.tensor, totals: tl.tensor) -> tl.tuple:
+    """Bring partial softmaxes to one peak: (each part's factor, the peak, the total)."""
+    peak = tl.max(peaks, 0)
+    factors = tl.exp(peaks - _finite(peak))
+    return factors, peak, tl.sum(totals * factors, 0)
+
+
+@triton.jit
+def _inverse(peak: tl.tensor, total: tl.tensor) -> tl.tensor:
+    """An empty row gives zeros. One whose kept scores are all -inf gives NaN, as the formula does."""
+    return tl.where(peak == NEGATIVE_INFINITY, 0.0, 1.0 / total)
+
+
+@triton.jit
+def _store_context(outputs: _Outputs, columns: tl.tensor, result: tl.tensor, WIDTH: tl.constexpr) -> None:
+    tl.store(outputs.context + outputs.row * WIDTH + columns, result, columns < WIDTH)
+    if outputs.saved is not None:
+        at = saved_row(outputs.source_length, WIDTH)
+        tl.store(outputs.saved + outputs.row * at.width + at.context + columns, result, columns < WIDTH)
+
+
+@triton.jit
+def _store_softmax(
+    outputs: _Outputs, length: tl.tensor, peak: tl.tensor, inverse: tl.tensor, WIDTH: tl.constexpr
+) -> None:
+    """Turn the saved scores into weights. A row's programs take blocks of positions in turn."""
+    if outputs.saved is not None:
+        source_length = outputs.source_length
+        at = saved_row(source_length, WIDTH)
+        saved = outputs.saved + outputs.row * at.width
+        peak = _finite(peak)
+        if tl.program_id(1) == 0:
+            tl.store(saved + at.peak, peak)
+            tl.store(saved + at.inverse_total, inverse)
+        for start in range(tl.program_id(1) * SWEEP, source_length, tl.num_programs(1) * SWEEP):
+            positions = start + tl.arange(0, SWEEP)
+            inside = positions < source_length
+            if outputs.weights is not None:
+                scores = tl.load(saved + at.scores + positions, positions < length, other=NEGATIVE_INFINITY)
+                weights = tl.exp(scores - peak) * inverse
+                tl.store(outputs.weights + outputs.row * source_length + positions, weights, inside)
+            tl.store(saved + at.scores + positions, NEGATIVE_INFINITY, inside & (positions >= length))
+
+
+@triton.jit(
+    do_not_specialize=[
+        "query", "features", "lengths", "keep_mask", "step_mask", "queries", "source_length", "chunks",
+        "query_b", "query_n", "query_k", "keys_b", "keys_s", "values_b", "values_s",
+        "features_b", "features_n", "mask_b", "mask_n", "mask_s",
+    ],
+    do_not_specialize_on_alignment=["keys_k", "values_v", "features_s", "features_f"],
+)  # fmt: skip
+def attention_forward(
+    query: tl.tensor, keys: tl.tensor, values: tl.tensor,
+    vector: tl.tensor, feature_weight: tl.tensor, features: tl.tensor,
+    lengths: tl.tensor, keep_mask: tl.tensor, step_mask: tl.tensor,
+    context: tl.tensor, weights: tl.tensor, saved: tl.tensor, partials: tl.tensor,
+    queries: tl.int32, source_length: tl.int32, chunks: tl.int32, scale: tl.float32,
+    query_b: tl.int64, query_n: tl.int64, query_k: tl.int64,
+    keys_b: tl.int64, keys_s: tl.int64, keys_k: tl.tensor,
+    values_b: tl.int64, values_s: tl.int64, values_v: tl.tensor,
+    features_b: tl.int64, features_n: tl.int64, features_s: tl.tensor, features_f: tl.tensor,
+    mask_b: tl.int64, mask_n: tl.int64, mask_s: tl.int64,
+    SPEC: tl.constexpr,
+) -> None:  # fmt: skip
+    row = tl.program_id(0).to(tl.int64)
+    b, n = (tl.program_id(0) // queries).to(tl.int64), (tl.program_id(0) % queries).to(tl.int64)
+    scorer = Scorer(
+        View(query, b * query_b + n * query_n, 0, query_k),
+        View(keys, b * keys_b * SPEC.key_align, keys_s * SPEC.key_align, keys_k),
+        View(features, b * features_b + n * features_n, features_s, features_f),
+        vector,
+        feature_weight,
+    )
+    value_view = View(values, b * values_b * SPEC.value_align, values_s * SPEC.value_align, values_v)
+    masks = (View(keep_mask, b * source_length, 1, 0), View(step_mask, b * mask_b + n * mask_n, mask_s, 0))
+    value_columns = tl.arange(0, SPEC.block_v)
+    operands = load_operands(scorer, 0, SPEC)
+    length = row_length(lengths, b, source_length)
+    first, stop = own_span(length, SPEC.block_s)
+    if saved is not None:
+        at = saved_row(source_length, SPEC.value_width)
+        saved_scores = saved + row * at.width + at.scores
+    if SPEC.score_block:
+        _score_pass(scorer, operands, masks, first, stop, chunks, scale, saved_scores, SPEC)
+        tl.debug_barrier()
+
+    # Each lane runs an online softmax of its own, so that the loop never reduces across positions.
+    LANES: tl.constexpr = SPEC.value_lanes
+    peaks = tl.full([LANES], NEGATIVE_INFINITY, tl.float32)
+    totals = tl.zeros([LANES], tl.float32)
+    sums = tl.zeros([LANES, SPEC.block_v], tl.float32)
+    for start in tl.range(first, stop, SPEC.block_s, num_stages=SPEC.stages):
+        positions = start + tl.arange(0, SPEC.block_s)
+        keep = apply_mask(apply_mask(positions < stop, masks[0], positions), masks[1], positions)
+
+        # Score.
+        if SPEC.score_block:
+            scores = tl.load(saved_scores + positions, positions < stop, other=NEGATIVE_INFINITY)
+        else:
+            key_tile = load_keys(scorer, positions, keep, 0, SPEC)
+            scores = score(key_tile, load_features(scorer.features, positions, keep, SPEC), operands, SPEC)
+            scores = tl.where(keep, scores * scale, NEGATIVE_INFINITY)
+            if saved is not None:
+                tl.store(saved_scores + positions, scores, positions < stop)
+
+        # Softmax. A peak stays -inf only while nothing is kept.
+        lane_scores = tl.reshape(scores, [SPEC.block_s // LANES, LANES])
+        candidates = tl.reshape(tl.where(keep, _finite(scores), NEGATIVE_INFINITY), lane_scores.shape)
+        new_peaks = tl.maximum(peaks, tl.max(candidates, 0))
+        exponentials = tl.exp(lane_scores - _finite(new_peaks)[None, :])
+        decay = tl.exp(peaks - _finite(new_peaks))
+        totals = totals * decay + tl.sum(exponentials, 0)
+        peaks = new_peaks
+
+        # Weighted sum.
+        if SPEC.one_tile:
+            value_tile = key_tile
+        else:
+            value_tile = load_tile(value_view, positions, keep, value_columns, SPEC.value_width)
+        sums = sums * decay[:, None] + fold(tl.reshape(exponentials, [SPEC.block_s])[:, None] * value_tile, LANES)
+
+    factors, peak, total = _merge(peaks, totals)
+    weighted_sum = tl.sum(sums * factors[:, None], 0)
+    if partials is None:
+        outputs = _Outputs(context, weights, saved, row, source_length)
+        inverse = _inverse(peak, total)
+        _store_context(outputs, value_columns, weighted_sum * inverse, SPEC.value_width)
+        if weights is not None:
+            tl.debug_barrier()  # other threads stored the scores
+        _store_softmax(outputs, length, peak, inverse, SPEC.value_width)
+    else:
+        partial = partials + (row * tl.num_programs(1) + tl.program_id(1)) * (SPEC.value_width + 2)
+        tl.store(partial + value_columns, weighted_sum, value_columns < SPEC.value_width)
+        tl.store(partial + SPEC.value_width, peak)
+        tl.store(partial + SPEC.value_width + 1, total)
+
+
+@triton.jit(do_not_specialize=["lengths", "queries", "source_length", "splits"])
+def attention_forward_merge(
+    lengths: tl.tensor, context: tl.tensor, weights: tl.tensor, saved: tl.tensor, partials: tl.tensor,
+    queries: tl.int32, source_length: tl.int32, splits: tl.int32, SPLITS: tl.constexpr, WIDTH: tl.constexpr,
+) -> None:  # fmt: skip
+    """Join a row's splits. A row's programs share its columns and positions."""
+    row = tl.program_id(0).to(tl.int64)
+    partials += row * splits * (WIDTH + 2)
+    each = tl.arange(0, SPLITS)
+    sums = load_splits(partials, WIDTH + 2, splits, SPLITS, WIDTH)
+    peaks = tl.load(partials + each * (WIDTH + 2) + WIDTH, each < splits, other=NEGATIVE_INFINITY)
+    totals = tl.load(partials + each * (WIDTH + 2) + WIDTH + 1, each < splits, other=0.0)
+    length = row_length(lengths, tl.program_id(0) // queries, source_length)
+    factors, peak, total = _merge(peaks, totals)
+    outputs = _Outputs(context, weights, saved, row, source_length)
+    inverse = _inverse(peak, total)
+    _store_context(outputs, merge_columns(SPLITS), tl.sum(sums * factors[:, None], 0) * inverse, WIDTH)
+    _store_softmax(outputs, length, peak, inverse, WIDTH)

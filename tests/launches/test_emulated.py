@@ -1,0 +1,82 @@
+"""The kernels' PTX, executed on the emulator. Unlike the interpreter, it sees what the compiler emits."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+import rig
+from attn_seq2seq.nn import GRUStep
+from attn_seq2seq_kernels.gpu import launch
+from oracle import DTYPES, SCORES, assert_as_reference, error, one_step, tensors
+
+pytestmark = [pytest.mark.kernels, pytest.mark.rig]
+every_target = pytest.mark.parametrize("target", ["sm_80", "sm_90"])
+STEP_KERNELS = {"attention_forward", "attention_backward"}
+
+
+def first_and_cached(target, check):
+    """Check through Triton's own launch and then through ours. Gives the kernels' names."""
+    launch.forget_plans()
+    with rig.emulate(target) as launches, pytest.MonkeyPatch.context() as patch:
+        check()
+        first = len(launches)
+        patch.setattr("triton.runtime.jit.JITFunction.run", None)
+        check()
+    assert len(launches) == 2 * first
+    return {found.name for found in launches}
+
+
+def emulated(target, program, inputs, dtype):
+    return first_and_cached(target, lambda: assert_as_reference(program, inputs, "triton", dtype, device="cpu"))
+
+
+@every_target
+@pytest.mark.parametrize("score", SCORES)
+@pytest.mark.parametrize(
+    ("dtype", "width", "value_width"), [(torch.float32, 37, None), (torch.bfloat16, 256, 128)], ids=["fp32", "bf16"]
+)
+def test_every_score(poisoned_buffers, target, score, dtype, width, value_width):
+    def program(make, t):
+        memory = t.memory(make, lengths=[70, 9], keep_mask=keep[0], scale=0.75)
+        return memory.attend(t.query, features=t.features, keep_mask=keep[1])
+
+    keep = torch.rand(2, 2, 70) < 0.9
+    names = emulated(target, program, tensors(score, 2, 70, width, value_width), dtype)
+    assert names == STEP_KERNELS | (set() if score == "dot" else {"additive_gradients"})
+
+
+@every_target
+@pytest.mark.parametrize(("score", "features"), [("dot", None), ("location", 32)])
+def test_split_rows(poisoned_buffers, short_rows_count_as_long, target, score, features):
+    inputs = tensors(score, 1, 100, 128, features=features)
+    names = emulated(target, one_step(lengths=[90]), inputs, torch.float16)
+    assert names >= STEP_KERNELS | {f"{name}_merge" for name in STEP_KERNELS}
+
+
+@pytest.mark.parametrize(("width", "features"), [(128, 64), (512, 10), (512, 64)])
+def test_features_on_hoppers_tensor_cores(poisoned_buffers, width, features):
+    """From 64 rows Triton uses asynchronous matmuls, and has let a load overwrite an operand of one."""
+    inputs = tensors("location", 1, 100, width, 64, features=features)
+    assert "additive_gradients" in emulated("sm_90", one_step(), inputs, torch.bfloat16)
+
+
+@every_target
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_the_gru_gates(poisoned_buffers, target, dtype):
+    cell, state = nn.GRUCell(300, 300).to(dtype), torch.randn(2, 300).to(dtype)
+
+    def step(precision, wrap):
+        own, hidden = copy.deepcopy(cell).to(precision), state.to(precision).requires_grad_()
+        new = wrap(own)(hidden, hidden)
+        return new, *torch.autograd.grad(new, [hidden, *own.parameters()], hidden.detach())
+
+    def check():
+        fused = step(dtype, lambda own: GRUStep(own, backend="triton"))
+        for exact, eager, got in zip(
+            step(torch.float64, lambda own: own), step(dtype, lambda own: own), fused, strict=True
+        ):
+            assert error(got, exact) <= 2 * error(eager, exact) + 1e-5
+
+    assert first_and_cached(target, check) == {"gru_forward", "gru_backward"}
