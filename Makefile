@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 UV := .tools/bin/uv
 
-.PHONY: demo test test-oldest lint bench
+.PHONY: demo test test-oldest lint bench gpu
 
 demo: $(VENV)/.runtime
 	$(BIN)/attn-seq2seq demo
@@ -22,6 +22,10 @@ lint: $(VENV)/.dev
 
 bench: $(VENV)/.dev
 	$(BIN)/pytest benchmarks -q $(ARGS)
+
+# On the Python that you have: it installs nothing.
+gpu:
+	$(PYTHON) -m benchmarks.gpu $(ARGS)
 
 $(UV):
 	$(PYTHON) -m venv .tools

@@ -34,16 +34,23 @@ def pytest_report_header(config: pytest.Config) -> str:
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     if "contestant" in metafunc.fixturenames:
-        rows = [(work, name) for work in _plan(metafunc.config)[1] for name in work.contestants(_ON_GPU)]
-        metafunc.parametrize(("work", "contestant"), rows, ids=[f"{work.name}-{name}" for work, name in rows])
+        rows = [
+            pytest.param(work, name, id=f"{work.name}-{name}", marks=[pytest.mark.headline] * (work in plan.HEADLINE))
+            for work in _plan(metafunc.config)[1]
+            for name in work.contestants(_ON_GPU)
+        ]
+        metafunc.parametrize(("work", "contestant"), rows)
+
+
+def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
+    """The headline rows, the tile sweep, then the rest: a time limit cuts from the end."""
+    items.sort(key=lambda item: (not item.get_closest_marker("headline"), not item.get_closest_marker("sweep")))
 
 
 @pytest.fixture(scope="session")
 def report(pytestconfig: pytest.Config) -> Iterator[Report]:
     torch.set_num_threads(pytestconfig.getoption("threads"))
-    if _ON_GPU:  # fp32 means fp32 for every contestant
-        cudnn: Any = torch.backends.cudnn
-        cudnn.rnn.fp32_precision = cudnn.conv.fp32_precision = "ieee"
+    torch.backends.cudnn.allow_tf32 = False  # fp32 means fp32 for every contestant
     folder, machine = pytestconfig.getoption("report"), describe_machine(DEVICE)
     made = pytestconfig.stash[_REPORT] = Report(folder, machine, _plan(pytestconfig)[0], measure.copy_bandwidth(DEVICE))
     yield made

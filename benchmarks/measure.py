@@ -1,18 +1,19 @@
-"""Clocks, caches, graphs and the profiler."""
+"""Clocks, caches, graphs and memory. The profiler never runs on a GPU: it would slow every later launch."""
 
 import functools
 import itertools
 import statistics
 import time
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import DeviceType
 from torch.profiler import ProfilerActivity, profile
+from torch.utils._python_dispatch import TorchDispatchMode
 
 _LARGER_THAN_CACHE = {"cpu": 128 << 20, "cuda": 512 << 20}
+_CYCLES_PER_SECOND = 2e9  # about any GPU's clock
 
 
 def synchronize(device: torch.device) -> None:
@@ -48,15 +49,20 @@ def copy_bandwidth(device: torch.device) -> float:
     return 2 * source.nbytes * copies / statistics.median(times[2:])
 
 
-def graphed(run: Callable[[], list[Tensor]]) -> Callable[[], list[Tensor]]:
-    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+@functools.cache
+def _capture_stream() -> torch.cuda.Stream:
+    return torch.cuda.Stream()  # one for all, since each keeps a cuBLAS workspace
+
+
+def graphed(run: Callable[[], Any]) -> Callable[[], Any]:
+    graph, stream = torch.cuda.CUDAGraph(), _capture_stream()
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
         run()
     with torch.cuda.graph(graph, stream=stream):
         results = run()
 
-    def replay() -> list[Tensor]:
+    def replay() -> Any:
         graph.replay()
         return results
 
@@ -64,29 +70,54 @@ def graphed(run: Callable[[], list[Tensor]]) -> Callable[[], list[Tensor]]:
     return replay
 
 
-class Profile(NamedTuple):
-    device_seconds: float | None  # the sum of the kernels' durations; None on a CPU
-    peak_bytes: int  # above what was allocated beforehand
-    sdpa_backend: str | None
+def device_seconds(run: Callable[[], object], device: torch.device, wall_seconds: float, cold: bool) -> float | None:
+    """The GPU's time when it never waits for the host: it sleeps until all of `run` is queued.
+
+    None on a CPU, and if `run` cannot be queued whole, because it reads a result or has too many launches.
+    """
+    if device.type != "cuda":
+        return None
+    times = []
+    for _ in range(5):
+        began, ended = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        torch.cuda._sleep(int((2 * wall_seconds + 1e-3) * _CYCLES_PER_SECOND))
+        if cold:
+            _scratch(device).sum()
+        began.record()
+        run()
+        ended.record()
+        queued_whole = not began.query()
+        synchronize(device)
+        if queued_whole:
+            times.append(began.elapsed_time(ended) / 1e3)
+        elif not times:
+            return None
+    return statistics.median(times)
 
 
-def profile_once(run: Callable[[], object], device: torch.device, cold: bool) -> Profile:
-    on_gpu = device.type == "cuda"
-    if cold:
-        evict_cache(device)
-    if on_gpu:
+def peak_bytes(run: Callable[[], object], device: torch.device) -> int:
+    """Above what was allocated beforehand."""
+    if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)
         before = torch.cuda.memory_allocated(device)
-    activities = [ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * on_gpu]
-    with profile(activities=activities, profile_memory=not on_gpu) as profiler:
         run()
-        synchronize(device)
+        return torch.cuda.max_memory_allocated(device) - before
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
+        run()
     raw: Any = profiler.profiler  # the public event list leaves out allocations made inside ops
     events = sorted(raw.kineto_results.events(), key=lambda event: event.start_ns())
-    names = {event.name() for event in events if event.name().startswith("aten::_scaled_dot_product")}
-    backend = next((kind for kind in ("flash", "efficient", "cudnn", "math") if any(kind in n for n in names)), None)
-    if on_gpu:
-        busy = sum(event.duration_ns() for event in events if event.device_type() == DeviceType.CUDA)
-        return Profile(busy / 1e9 or None, torch.cuda.max_memory_allocated(device) - before, backend)
-    in_use = itertools.accumulate(event.nbytes() for event in events if event.name() == "[memory]")
-    return Profile(None, max(in_use, default=0), backend)
+    return max(itertools.accumulate(event.nbytes() for event in events if event.name() == "[memory]"), default=0)
+
+
+def sdpa_backend(run: Callable[[], object]) -> str:
+    names = set()
+
+    class Names(TorchDispatchMode):
+        def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            names.add(func.__name__)
+            return func(*args, **(kwargs or {}))
+
+    with Names():
+        run()
+    fused = (kind for kind in ("flash", "efficient", "cudnn") for name in names if f"dot_product_{kind}" in name)
+    return next(fused, "math")

@@ -52,6 +52,7 @@ LONG_SOURCE = Shape("long_source", 16, 1000, 256, 256, 20)
 NARROW_KEYS = Shape("narrow_keys", 32, 400, 128, 512, 20)
 SMALL_BATCH = Shape("small_batch", 8, 30, 512, 512, 30)
 LARGE_BATCH = Shape("large_batch", 64, 30, 256, 256, 30)
+PARAGRAPH = Shape("paragraph", 32, 200, 512, 512, 20)
 TINY = Shape("tiny", 2, 4, 16, 16, 32)
 SWEEP = [Shape(f"sweep_{source}", 16, source, 512, 512, 10) for source in (50, 160, 500)]
 
@@ -60,12 +61,18 @@ _BF16 = torch.bfloat16
 _HOST = Work("host", "dot", TINY, True)
 _TRANSLATOR = Work("translator", "dot", SENTENCE, True)
 
-GPU = [
+HEADLINE = [
     Work("loop", "dot", TRANSLATION, True, _BF16),
     Work("loop", "additive", TRANSLATION, True, _BF16),
     Work("loop", "location", TACOTRON, True, _BF16),
-    *(Work("step", "dot", PAST_CACHE, training, dtype) for dtype in (_BF16, torch.float32) for training in _BOTH),
+    *(Work("step", "dot", PAST_CACHE, False, dtype) for dtype in (_BF16, torch.float32)),
     Work("decoder", "dot", TRANSLATION, True, _BF16),
+]
+
+GPU = [
+    *HEADLINE,
+    _TRANSLATOR,
+    *(Work("step", "dot", PAST_CACHE, True, dtype) for dtype in (_BF16, torch.float32)),
     Work("beam", "dot", TRANSLATION, False, _BF16),
     Work("model", "dot", LARGE_BATCH, True),
     *(Work("step", "dot", shape, False, _BF16) for shape in (TEXTBOOK, TRANSLATION, SUMMARISATION, SPEECH, LONG_ROW)),
@@ -81,7 +88,6 @@ GPU = [
     Work("model", "dot", TEXTBOOK, False),
     *(Work("loop", "dot", shape, True, _BF16) for shape in SWEEP),
     _HOST,
-    _TRANSLATOR,
 ]
 
 # Smaller: nothing past the GPU's cache, and bf16 only without large matmuls, which many CPUs emulate.

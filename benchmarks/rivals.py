@@ -23,9 +23,12 @@ class Source(NamedTuple):
 Attend = Callable[[Source, Tensor, Tensor | None], tuple[Tensor, Any]]
 
 
-def padding_offsets(keys: Tensor, lengths: Tensor) -> Tensor:
-    padding = torch.arange(keys.shape[1], device=keys.device) >= lengths[:, None, None]
-    return keys.new_zeros(padding.shape).masked_fill_(padding, -torch.inf)
+def padding_offsets(keys: Tensor, lengths: Tensor, contestant: str) -> Tensor:
+    """For sdpa the rows start at multiples of 16. Otherwise it would pad them at every step."""
+    source_length = keys.shape[1]
+    stride = -(-source_length // 16) * 16 if contestant == "sdpa" else source_length
+    padding = torch.arange(stride, device=keys.device) >= lengths[:, None, None]
+    return keys.new_zeros(padding.shape).masked_fill_(padding, -torch.inf)[..., :source_length]
 
 
 def eager(source: Source, query: Tensor, features: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -91,12 +94,12 @@ class Decoder(nn.Module):
     def __init__(self, decoder: AttentionDecoder, contestant: str) -> None:
         super().__init__()
         self.decoder, self._step = decoder, step_for(contestant, _decoder_step)
-        self._hoist_output_layer = contestant != "textbook"
+        self._contestant = contestant
 
     def start(self, encoded: Tensor, hidden: Tensor, lengths: Tensor) -> tuple[State, Source]:
         attention: Any = self.decoder.attention
         keys, values = (encoded, None) if attention.key is None else (attention.key(encoded), encoded)
-        source = Source(keys, values, padding_offsets(keys, lengths.to(keys.device)), attention.scale)
+        source = Source(keys, values, padding_offsets(keys, lengths.to(keys.device), self._contestant), attention.scale)
         history = None
         if isinstance(attention, (AdditiveAttention, LocationAttention)):
             source = source._replace(vector=attention.energy.weight[0])
@@ -124,7 +127,7 @@ class Decoder(nn.Module):
         for embedded in self.decoder.dropout(self.decoder.embedding(tokens.T)).unsqueeze(2).unbind():
             state, _ = self._step(self.decoder, source, embedded, state)
             outputs.append(state[1])
-        if self._hoist_output_layer:
+        if self._contestant != "textbook":
             logits = self.decoder.output(torch.cat(outputs, 1))
         else:
             logits = torch.cat([self.decoder.output(output) for output in outputs], 1)
@@ -144,7 +147,8 @@ def model(ours: AttentionEncoderDecoder, contestant: str) -> Callable[[Tensor, i
     def hoisted(src: Tensor, steps: int) -> Tensor:
         encoded, state = ours.encoder(src)
         keys, states, weights = encoded.transpose(0, 1), [state[0]], list(ours.decoder.parameters())
-        source = Source(keys, None, keys.new_zeros(len(keys), 1, len(src)), ours.scale)
+        lengths = torch.full((len(keys),), len(src), device=src.device)
+        source = Source(keys, None, padding_offsets(keys, lengths, contestant), ours.scale)
         for _ in range(steps):
             states.append(step(source, states[-1], weights))
         return functional.log_softmax(ours.linear(torch.stack(states[1:])), -1)

@@ -7,7 +7,7 @@ import contextlib
 import functools
 import operator
 import statistics
-from typing import Any
+from typing import Any, NamedTuple
 
 import pytest
 import torch
@@ -20,18 +20,21 @@ from .report import Report, Row
 _MIN_ROUNDS, _MAX_ROUNDS = 7, 300
 
 
-def _ready(entry: workloads.Entry, cold: bool) -> tuple[workloads.Run, float | None, measure.Profile]:
-    """Build, check, warm up and profile."""
-    run = workloads.build(entry)
+class _Ready(NamedTuple):
+    run: workloads.Run
+    ungraphed: workloads.Run
+    error: float | None
+
+
+def _ready(entry: workloads.Entry) -> _Ready:
+    """Build, check and warm up."""
+    run = ungraphed = workloads.build(entry)
+    if entry.graphed and entry.work.scope != "beam":  # a search replays its own step
+        run = measure.graphed(run)
     first = run()
     error = None if entry.work.scope == "host" else workloads.check(entry, first)
     run()
-    profile = measure.profile_once(run, entry.device, cold)
-    if entry.graphed and entry.work.scope != "beam":  # a search replays its own step
-        run = measure.graphed(run)
-        error = workloads.check(entry, run())
-        profile = profile._replace(device_seconds=measure.profile_once(run, entry.device, cold).device_seconds)
-    return run, error, profile
+    return _Ready(run, ungraphed, error)
 
 
 _ours = functools.lru_cache(maxsize=1)(_ready)
@@ -49,13 +52,13 @@ def test_speed(benchmark: Any, report: Report, pytestconfig: pytest.Config, work
     settle = functools.partial(measure.evict_cache if cold else measure.synchronize, device)
 
     with context:
-        ours = _ours(entry._replace(contestant="ours"), cold)
-        run, error, profile = ours if name == "ours" else _ready(entry, cold)
+        ours = _ours(entry._replace(contestant="ours"))
+        run, ungraphed, error = ours if name == "ours" else _ready(entry)
 
         def before() -> None:
             if name != "ours":
                 settle()
-                our_times.append(measure.seconds(ours[0], device))
+                our_times.append(measure.seconds(ours.run, device))
             settle()
 
         def timed() -> None:
@@ -67,23 +70,25 @@ def test_speed(benchmark: Any, report: Report, pytestconfig: pytest.Config, work
         our_times.clear()
         benchmark.group = work.name + "+graph" * bool(graph)
         benchmark.pedantic(timed, setup=before, rounds=min(max(rounds, _MIN_ROUNDS), _MAX_ROUNDS))
+        stats = benchmark.stats.stats
+        device_seconds = measure.device_seconds(run, device, stats.median, cold)
+        peak_bytes = measure.peak_bytes(ungraphed, device)
 
-    stats = benchmark.stats.stats
     row = Row(
         work=work.name,
         shape=(*work.shape[1:5], work.steps),
         contestant=name,
         graphed=bool(graph),
-        sdpa_backend=profile.sdpa_backend if name == "sdpa" else None,
+        sdpa_backend=measure.sdpa_backend(ungraphed) if name == "sdpa" and not graph else None,
         wall_seconds=stats.median,
         spread=stats.iqr / stats.median,
         rounds=stats.rounds,
         our_speed=statistics.median(map(operator.truediv, stats.data, our_times)) if our_times else 1.0,
-        device_seconds=profile.device_seconds,
+        device_seconds=device_seconds,
         tokens=work.shape.batch * work.steps,
         least_bytes=workloads.least_bytes(work),
         cold_cache=cold,
-        peak_bytes=profile.peak_bytes,
+        peak_bytes=peak_bytes,
         relative_error=error,
     )
     benchmark.extra_info.update(vars(row))
@@ -91,6 +96,7 @@ def test_speed(benchmark: Any, report: Report, pytestconfig: pytest.Config, work
     report.save()
 
 
+@pytest.mark.sweep
 @pytest.mark.skipif(DEVICE.type != "cuda", reason="the tile sweep needs a GPU")
 @pytest.mark.parametrize("work", tile_sweep.WORKS, ids=lambda work: work.name)
 def test_tile_sweep(report: Report, pytestconfig: pytest.Config, work: Work) -> None:

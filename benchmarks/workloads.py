@@ -83,6 +83,7 @@ def attention(entry: Entry) -> Run:
     keys, values, vector, weight, queries, features, upstream = _attention_inputs(anyone)
     work, lengths = entry.work, ragged_lengths(entry.work).to(entry.device)
     inputs = list(zip(queries, features, strict=True))
+    offsets = functools.partial(rivals.padding_offsets, keys, lengths, entry.contestant)
 
     if entry.contestant == "ours":
         score = Dot() if vector is None else Additive(vector, feature_weight=weight)
@@ -98,10 +99,10 @@ def attention(entry: Entry) -> Run:
         if work.scope == "stateless" or (work.scope == "step" and work.training):
             start = lambda: None  # noqa: E731
     elif entry.contestant == "textbook":
-        start = lambda: rivals.padding_offsets(keys, lengths).isinf()  # noqa: E731
+        start = lambda: offsets().isinf()  # noqa: E731
         step = lambda padding, query, _: rivals.masked(padding, keys, query)  # noqa: E731
     else:
-        start = lambda: rivals.Source(keys, values, rivals.padding_offsets(keys, lengths), 1.0, vector, weight)  # noqa: E731
+        start = lambda: rivals.Source(keys, values, offsets(), 1.0, vector, weight)  # noqa: E731
         step = rivals.step_for(entry.contestant, rivals.attention_step)
     if work.scope == "step":
         start = functools.cache(start)  # a lone step does not pay for what a loop does once

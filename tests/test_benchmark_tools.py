@@ -5,8 +5,8 @@ import json
 import pytest
 import torch
 
-from attn_seq2seq_kernels import tiles
-from benchmarks import plan, tile_sweep, workloads
+from attn_seq2seq_kernels.gpu import tiles
+from benchmarks import gpu, plan, rivals, tile_sweep, workloads
 from benchmarks.report import Report, Row
 from machine import interpreted
 
@@ -49,12 +49,34 @@ def test_every_row_of_the_gpu_plan_is_right_at_a_small_size(work):
 
 @pytest.mark.kernels
 def test_the_tile_sweep_runs_right_tiles_and_finds_the_best():
-    def clock(entry, run):
-        workloads.check(entry, run())
-        return 1 if tiles.choose(None).splits == 4 else 3
+    def clock(launches):
+        splits = tiles.choose(None).splits
+        names = [f"attention_{way}{part}" for way in ("forward", "backward") for part in ("", "_merge")[:splits]]
+        assert [launch.func.name for launch in launches] == names
+        return 1 if splits == 4 else 3
 
     with interpreted():
         line = tile_sweep.sweep(
-            workloads.Entry(plan.Work("host", "dot", SHAPE, True), "ours", CPU, torch.float32), clock
+            workloads.Entry(plan.Work("host", "additive", SHAPE._replace(steps=1), True), "ours", CPU, torch.float32),
+            clock,
         )
-    assert "the rule takes 3.00x the best of 8 tiles" in line and line.endswith("splits=4)")
+    assert "the rule takes 3.00x the best of 8 tiles" in line and "splits=4" in line.splitlines()[-1]
+
+
+def test_sdpa_gets_a_mask_that_it_need_not_pad():
+    keys, lengths = torch.ones(2, 50, 4), torch.tensor([50, 7])
+    aligned, dense = (rivals.padding_offsets(keys, lengths, name) for name in ("sdpa", "eager"))
+    assert torch.equal(aligned, dense) and aligned.stride() == (64, 64, 1) and dense.is_contiguous()
+
+
+def test_the_gpu_command_carries_on_past_a_failure_and_a_hang(tmp_path):
+    stages = [
+        gpu.Stage("crash", ["-c", "raise OSError('the cause')"], 1, needs_gpu=False),
+        gpu.Stage("hang", ["-c", "import time; time.sleep(600)"], 0.005, needs_gpu=False),
+        gpu.Stage("rows", ["-c", "pass"], 1),
+        gpu.Stage("last", ["-c", "import attn_seq2seq_kernels; print('done')"], 1, needs_gpu=False),
+    ]
+    assert not gpu.run_stages(stages, tmp_path, 100, has_gpu=False)
+    verdicts = [line.split(" s  ")[1] for line in (tmp_path / "summary.txt").read_text().splitlines()]
+    assert verdicts == ["FAILED", "STOPPED at its time limit", "skipped: there is no GPU", "passed"]
+    assert "the cause" in (tmp_path / "crash.log").read_text() and (tmp_path / "last.log").read_text() == "done\n"

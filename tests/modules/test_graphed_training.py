@@ -1,0 +1,68 @@
+"""The code of docs/graphed-training.md."""
+
+import copy
+import random
+import re
+from types import SimpleNamespace
+
+import pytest
+import torch
+from plain_models import assert_same, with_gradients
+
+from machine import DEVICE, ROOT
+
+
+@pytest.fixture
+def page():
+    names = {}
+    for code in re.findall(r"```python\n(.*?)```", (ROOT / "docs/graphed-training.md").read_text("utf-8"), re.DOTALL):
+        exec(code, names)
+    return SimpleNamespace(**names)
+
+
+def ragged(sentences, longest, seed=0):
+    generator = random.Random(seed)
+
+    def sentence():
+        return [generator.randrange(3, 9) for _ in range(generator.randint(1, longest))]
+
+    return [(sentence(), sentence()) for _ in range(sentences)]
+
+
+def on(device, batch):
+    return [tensor.to(device) for tensor in batch]
+
+
+def test_a_bucket_changes_neither_the_loss_nor_the_gradients(page, backend, monkeypatch):
+    monkeypatch.setenv("ATTN_SEQ2SEQ_BACKEND", backend)
+    model, pairs = page.Model(9, 9, 8).to(DEVICE), ragged(3, 3)
+    bucket = page.to_bucket(pairs, 4, edges=(5,))
+    assert [tensor.shape for tensor in bucket] == [(4, 5), (4,), (4, 5)]
+    alone = [model(*on(DEVICE, page.to_bucket([pair], 1, edges=()))) * len(pair[1]) for pair in pairs]
+    wanted = sum(alone) / sum(len(target) for _, target in pairs)
+    assert_same(with_gradients([model(*on(DEVICE, bucket))], model), with_gradients([wanted], model))
+
+
+@pytest.mark.kernels
+def test_a_training_step_never_syncs_with_the_host(page, monkeypatch):
+    """Reading a meta tensor's value raises."""
+    import rig
+
+    monkeypatch.setenv("ATTN_SEQ2SEQ_BACKEND", "triton")
+    model = page.Model(9, 9, 8).to("meta")
+    with rig.offline() as launches:
+        page.train_step(model, torch.optim.SGD(model.parameters()), on("meta", page.to_bucket(ragged(3, 6), 4)))
+    assert len(launches) == 4 * 8 and all(parameter.grad is not None for parameter in model.parameters())
+
+
+@pytest.mark.gpu
+def test_graphs_train_as_ordinary_steps_do(page):
+    model = page.Model(9, 9, 32).cuda()
+    plain = copy.deepcopy(model)
+    batches = [page.to_bucket(ragged(8 - step % 2, (6, 20, 12)[step % 3], step), 8) for step in range(24)]
+    assert len({(batch[0].shape, batch[2].shape) for batch in batches}) >= 3
+    got = list(page.train(model, batches))
+    optimizer = torch.optim.Adam(plain.parameters(), lr=0.003)
+    wanted = [page.train_step(plain, optimizer, on("cuda", batch)) for batch in batches]
+    torch.testing.assert_close(got, wanted, atol=1e-4, rtol=0)
+    assert got[-1] < got[0]
