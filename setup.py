@@ -16,8 +16,7 @@ setup(
     # `kernels` is only a source root: that import name belongs to another package.
     packages=[
         *find_packages(include=["attn_seq2seq", "attn_seq2seq.*"]),
-        "attn_seq2seq_kernels",
-        "attn_seq2seq_kernels.gpu",
+        *find_packages("kernels"),
     ],
     package_dir={"attn_seq2seq_kernels": "kernels/attn_seq2seq_kernels"},
     package_data={"attn_seq2seq": ["py.typed"], "attn_seq2seq_kernels": ["py.typed"]},

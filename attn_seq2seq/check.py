@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from attn_seq2seq_kernels.interface import DTYPES, Step
+from attn_seq2seq_kernels.interface import DTYPES, Source, Step
 
 from .nn import GRUStep
-from .ops import reference
-from .ops.memory import AttentionMemory
-from .ops.scores import Additive, Dot
+from .ops.attention import reference
+from .ops.attention.memory import AttentionMemory
+from .ops.attention.scores import Additive, Dot
 
 __all__: list[str] = []
 
@@ -119,11 +119,9 @@ def _attention(case: _Case, device: torch.device, backend: str) -> tuple[Inputs,
         return stack(lambda query, features: memory.attend(query, features=features), given)
 
     def plain(given: Inputs) -> Outputs:
-        shared = (given["keys"], given.get("values"), given.get("vector"), given.get("feature_weight"))
-        return stack(
-            lambda query, features: reference.attention(Step(query, *shared, features, lengths, mask, None), score, 1),
-            given,
-        )
+        shared = {name: given.get(name) for name in ("values", "vector", "feature_weight")}
+        source = Source(given["keys"], **shared, lengths=lengths, keep_mask=mask)
+        return stack(lambda query, features: reference.attention(source, Step(query, features), score, 1), given)
 
     return {key: value for key, value in inputs.items() if value.numel()}, ours, plain
 

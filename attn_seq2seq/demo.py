@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from .nn import AttentionDecoder, GeneralAttention
-from .ops.memory import AttentionMemory
+from .ops.attention.memory import AttentionMemory
 from .search import greedy_search
 
 __all__: list[str] = []

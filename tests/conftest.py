@@ -6,7 +6,8 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from attn_seq2seq.ops import backends, eager, eager_rows, memory
+from attn_seq2seq.ops import backends
+from attn_seq2seq.ops.attention import eager, eager_additive, memory
 from attn_seq2seq_kernels.gpu import tiles
 from machine import HAS_GPU, HAS_TRITON, running_kernels
 
@@ -41,8 +42,7 @@ def poisoned_buffers():
 
 @pytest.fixture
 def short_rows_count_as_long(monkeypatch):
-    """Splitting and the CPU's source-by-source path, at sizes that the interpreter gets through quickly."""
-    monkeypatch.setattr(eager_rows, "_MIN_SOURCE_ELEMENTS", 0)
+    """Splitting, at sizes that the interpreter gets through quickly."""
     monkeypatch.setattr(tiles, "_SPLIT_ROWS_OVER_BYTES", 8192)
     monkeypatch.setattr(tiles, "_MIN_BYTES_PER_SPLIT", 4096)
     if HAS_TRITON:
@@ -50,10 +50,12 @@ def short_rows_count_as_long(monkeypatch):
 
 
 def _backend(name, monkeypatch):
-    if name != "plain":  # "plain" is the eager backend's route for tiny inputs
-        monkeypatch.setattr(memory, "_TINY_ELEMENTS", 0)
+    if name == "reference":  # the route under export and torch.func
+        for question in ("is_traced", "needs_plain_ops"):
+            monkeypatch.setattr(memory, question, lambda: True)
     if name == "eager as on a GPU":
         monkeypatch.setattr(eager, "may_look", lambda keys: False)
+        monkeypatch.setattr(eager_additive, "can_read", lambda tensor: False)
     if name == "triton":
         with running_kernels():
             yield name
@@ -69,6 +71,6 @@ def backend(request, monkeypatch, poisoned_buffers):
     yield from _backend(request.param, monkeypatch)
 
 
-@pytest.fixture(params=["plain", "eager", "eager as on a GPU", _TRITON])
+@pytest.fixture(params=["reference", "eager", "eager as on a GPU", _TRITON])
 def any_route(request, monkeypatch, poisoned_buffers):
     yield from _backend(request.param, monkeypatch)

@@ -12,7 +12,7 @@ import torch
 import attn_seq2seq
 from attn_seq2seq import check, demo
 from attn_seq2seq.cli import main
-from attn_seq2seq.ops import eager_additive
+from attn_seq2seq.ops.attention import eager_additive
 from machine import DEVICE, HAS_GPU, ROOT, child_environment, running_kernels
 
 

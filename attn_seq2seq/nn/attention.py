@@ -9,10 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..ops import backends, checks, reference
-from ..ops.checks import Lengths
-from ..ops.memory import AttentionMemory
-from ..ops.scores import DOT, Additive, Score
+from attn_seq2seq_kernels.interface import Source
+
+from ..ops import backends, checks
+from ..ops.attention import arguments, reference
+from ..ops.attention.arguments import Lengths
+from ..ops.attention.memory import AttentionMemory
+from ..ops.attention.scores import DOT, Additive, Score
+from . import layers
 
 Attended = tuple[Tensor, Tensor, Tensor | None]
 
@@ -25,7 +29,7 @@ class Attention(nn.Module):
     def __init__(self, query_size: int, encoder_size: int, key: nn.Linear | None, scale: float, backend: str) -> None:
         super().__init__()
         self.query_size, self.encoder_size = query_size, encoder_size
-        self.scale, self.backend = checks.scale(scale), backends.check_name(backend)
+        self.scale, self.backend = arguments.scale(scale), backends.check_name(backend)
         self.key = key
 
     @property
@@ -42,21 +46,25 @@ class Attention(nn.Module):
         batch_first: bool = True,
     ) -> AttentionMemory:
         """Project the keys, once for all steps. The arguments are those of `AttentionMemory`."""
-        batch, source_length = checks.keys_and_values(encoder_outputs, None, batch_first, "encoder_outputs")
+        batch, source_length = arguments.keys_and_values(encoder_outputs, None, batch_first, "encoder_outputs")
         if encoder_outputs.shape[2] != self.encoder_size:
             raise ValueError(f"encoder_outputs must have width {self.encoder_size}, got {tuple(encoder_outputs.shape)}")
         keys = encoder_outputs
         if self.key is not None:
-            lengths = checks.lengths(lengths, batch, source_length, keys.device)
-            keep_mask = checks.source_mask(keep_mask, batch, source_length, keys.device)
-            keep = reference.source_mask(keys if batch_first else keys.transpose(0, 1), lengths, keep_mask)
+            lengths = arguments.lengths(lengths, batch, source_length, keys.device)
+            keep_mask = arguments.source_mask(keep_mask, batch, source_length, keys.device)
+            source = Source(keys if batch_first else keys.transpose(0, 1), lengths=lengths, keep_mask=keep_mask)
+            keep = reference.source_mask(source)
             if keep is not None:  # NaN in padding would otherwise reach the projection's gradient
                 keys = torch.where((keep if batch_first else keep.T)[..., None], keys, 0.0)
+            if layers.is_plain(self.key, nn.Linear):
+                layers.check_whole(self.key, "the attention's key layer")
             keys = self.key(keys)
+        keys, score = self._score(keys)
         return AttentionMemory(
             keys,
             encoder_outputs,
-            score=self._score(),
+            score=score,
             scale=self.scale,
             lengths=lengths,
             keep_mask=keep_mask,
@@ -68,8 +76,8 @@ class Attention(nn.Module):
         """(context, weights, the history to pass to the next step), for a query (B,Q) or (B,N,Q)."""
         return *_attend(memory, query), None
 
-    def _score(self) -> Score:
-        return DOT
+    def _score(self, keys: Tensor) -> tuple[Tensor, Score]:
+        return keys, DOT
 
 
 def _attend(memory: AttentionMemory, query: Tensor, features: Tensor | None = None) -> tuple[Tensor, Tensor]:
@@ -105,8 +113,13 @@ class _AdditiveBase(Attention):
     def has_history(self) -> bool:
         return self.feature is not None
 
-    def _score(self) -> Score:
-        return Additive(self.energy.weight, feature_weight=None if self.feature is None else self.feature.weight)
+    def _score(self, keys: Tensor) -> tuple[Tensor, Score]:
+        energy = layers.folded_linear(self.energy, "the attention's energy layer")
+        if self.feature is None:
+            return keys, Additive(energy.weight, bias=energy.bias)
+        feature = layers.folded_linear(self.feature, "the attention's feature layer")
+        keys = keys if feature.bias is None else keys + feature.bias
+        return keys, Additive(energy.weight, bias=energy.bias, feature_weight=feature.weight)
 
     def _project(self, query: Tensor) -> Tensor:
         checks.floating("query", query)
@@ -129,10 +142,11 @@ class AdditiveAttention(_AdditiveBase):
         super().__init__(query_size, encoder_size, hidden_size, 1 if coverage else 0, backend)
 
     def forward(self, query: Tensor, memory: AttentionMemory, history: Tensor | None = None) -> Attended:
+        projected = self._project(query)
         if self.feature is None:
-            return *_attend(memory, self._project(query)), None
-        coverage = self.feature.weight.new_zeros(memory.shape) if history is None else history
-        context, weights = _attend(memory, self._project(query), coverage.unsqueeze(-1))
+            return *_attend(memory, projected), None
+        coverage = query.new_zeros(memory.shape) if history is None else history
+        context, weights = _attend(memory, projected, coverage.unsqueeze(-1))
         return context, weights, weights if history is None else history + weights
 
 
@@ -158,9 +172,9 @@ class LocationAttention(_AdditiveBase):
         self.convolution = nn.Conv1d(2, filters, kernel_size, padding=kernel_size // 2, bias=False)
 
     def forward(self, query: Tensor, memory: AttentionMemory, history: Tensor | None = None) -> Attended:
-        batch, source_length = memory.shape
-        seen = self.convolution.weight.new_zeros(batch, 2, source_length) if history is None else history
+        projected, (batch, source_length) = self._project(query), memory.shape
+        seen = query.new_zeros(batch, 2, source_length) if history is None else history
         features = self.convolution(seen.flatten(0, -3)).mT.unflatten(0, seen.shape[:-2])
-        context, weights = _attend(memory, self._project(query), features)
+        context, weights = _attend(memory, projected, features)
         cumulative = weights if history is None else history.select(-2, 1) + weights
         return context, weights, torch.stack((weights, cumulative), -2)

@@ -6,11 +6,16 @@ import torch
 from torch import Tensor, nn
 
 from ..ops import backends, checks
-from ..ops.checks import Lengths
-from ..ops.gru import GRULoop, Weights
-from ..ops.memory import AttentionMemory
-from ..ops.output_loss import output_loss
+from ..ops.attention import arguments
+from ..ops.attention.arguments import Lengths
+from ..ops.attention.memory import AttentionMemory
+from ..ops.cells.affine import Weights
+from ..ops.cells.gru import GRU
+from ..ops.cells.step import CellLoop
+from ..ops.output_loss import output_loss, summed_loss
+from . import layers
 from .attention import Attention
+from .gru import call_gru
 
 
 class DecoderState(NamedTuple):
@@ -21,11 +26,41 @@ class DecoderState(NamedTuple):
     history: Tensor | None  # the attention module's
 
 
+class _FusedCell:
+    """A plain cell. The tokens' share of its gates does not depend on the state, so it is formed beforehand."""
+
+    def __init__(self, cell: nn.GRUCell, input_feeding: bool, backend: str) -> None:
+        layers.check_whole(cell, "the decoder's cell")
+        self._weight, self._bias = cell.weight_ih, cell.bias_ih
+        feed_weight = self._weight[:, cell.input_size - cell.hidden_size :] if input_feeding else None
+        self._loop = CellLoop(GRU, Weights(cell.weight_hh, cell.bias_hh, feed_weight, None), backend)
+
+    def read(self, embedded: Tensor) -> Tensor:
+        return nn.functional.linear(embedded, self._weight[:, : embedded.shape[-1]], self._bias)
+
+    def step(self, tokens: Tensor, feed: Tensor | None, hidden: Tensor) -> Tensor:
+        """`tokens` is a result of `read`."""
+        return self._loop.step((hidden,), feed, tokens)[0]
+
+
+class _CalledCell:
+    """Any other cell."""
+
+    def __init__(self, cell: nn.Module) -> None:
+        self._cell = cell
+
+    def read(self, embedded: Tensor) -> Tensor:
+        return embedded
+
+    def step(self, tokens: Tensor, feed: Tensor | None, hidden: Tensor) -> Tensor:
+        return call_gru(self._cell, tokens if feed is None else torch.cat((tokens, feed), -1), hidden)
+
+
 class DecoderMemory(NamedTuple):
     """What the steps of one loop share. Callers only pass it on."""
 
     source: Any  # an AttentionMemory or, with no attention, the one context (B,H)
-    cell: GRULoop
+    cell: _FusedCell | _CalledCell
 
 
 class AttentionDecoder(nn.Module):
@@ -76,7 +111,7 @@ class AttentionDecoder(nn.Module):
         keep_mask: Tensor | None = None,
     ) -> tuple[DecoderState, DecoderMemory]:
         """What `step` needs, from `encoder_outputs` (B,S,E) and the initial state (B,H), zero by default."""
-        batch, _ = checks.keys_and_values(encoder_outputs, None, True, "encoder_outputs")
+        batch, _ = arguments.keys_and_values(encoder_outputs, None, True, "encoder_outputs")
         if hidden is None:
             if self.attention is None:
                 raise ValueError("with no attention, hidden is all that the decoder sees of the source; pass it")
@@ -86,8 +121,8 @@ class AttentionDecoder(nn.Module):
         source: AttentionMemory | Tensor = hidden
         if self.attention is not None:
             source = self.attention.memory(encoder_outputs, lengths=lengths, keep_mask=keep_mask)
-        feed_weight = self.cell.weight_ih[:, self.embedding.embedding_dim :] if self.input_feeding else None
-        cell = GRULoop(Weights(self.cell.weight_hh, self.cell.bias_hh, feed_weight, None), self.backend)
+        plain = layers.is_plain(self.cell, nn.GRUCell)
+        cell = _FusedCell(self.cell, self.input_feeding, self.backend) if plain else _CalledCell(self.cell)
         feed = torch.zeros_like(hidden) if self.input_feeding else None
         return DecoderState(hidden, feed, None), DecoderMemory(source, cell)
 
@@ -96,7 +131,7 @@ class AttentionDecoder(nn.Module):
     ) -> tuple[Tensor, DecoderState, Tensor | None]:
         """(log_probs, the next state, weights) for `tokens` (B,), or (B,N) with N beams on one memory."""
         checks.shape("tokens", tokens, {"the state's": tuple(state.hidden.shape[:-1])})
-        output, state, weights = self._advance(self._embed(tokens), state, memory)
+        output, state, weights = self._advance(self._embed(tokens, memory), state, memory)
         return self.output(output).log_softmax(-1), state, weights
 
     def forward(
@@ -127,7 +162,10 @@ class AttentionDecoder(nn.Module):
         """The negative log-likelihood of `targets` (B,T) under `forward`, summed. On a CPU it is faster and smaller."""
         checks.shape("targets", targets, {"the tokens'": tuple(tokens.shape)})
         start = self.start(encoder_outputs, hidden, lengths=lengths, keep_mask=keep_mask)
-        outputs = self._teacher_force(tokens, *start)[0].flatten(0, 1)
+        outputs = self._teacher_force(tokens, *start)[0]
+        if not layers.is_plain(self.output, nn.Linear):
+            return summed_loss(self.output(outputs).flatten(0, 1), targets.flatten(), ignore_index)
+        outputs = outputs.flatten(0, 1)
         return output_loss(outputs, self.output.weight, self.output.bias, targets.flatten(), ignore_index)
 
     def _teacher_force(
@@ -136,7 +174,7 @@ class AttentionDecoder(nn.Module):
         if tokens.dim() != 2 or tokens.shape[0] != state.hidden.shape[0] or tokens.shape[1] == 0:
             batch = state.hidden.shape[0]
             raise ValueError(f"tokens must have shape (B,T) with B = {batch} and T > 0, got {tuple(tokens.shape)}")
-        embedded = self._embed(tokens.T).unbind()
+        embedded = self._embed(tokens.T, memory).unbind()
         if self.input_feeding or (self.attention is not None and self.attention.has_history):
             outputs, alignment = [], []
             for projected in embedded:
@@ -148,19 +186,17 @@ class AttentionDecoder(nn.Module):
         else:  # attention does not feed back, so all steps can attend at once
             states = [state.hidden]
             for projected in embedded:
-                states.append(memory.cell.step(states[-1], None, projected))
+                states.append(memory.cell.step(projected, None, states[-1]))
             output, weights, _ = self._read(torch.stack(states[1:], 1), None, memory)
         return output, weights
 
-    def _embed(self, tokens: Tensor) -> Tensor:
-        """The tokens' share of the GRU's gates, which does not depend on the state."""
-        weight = self.cell.weight_ih[:, : self.embedding.embedding_dim]
-        return nn.functional.linear(self.dropout(self.embedding(tokens)), weight, self.cell.bias_ih)
+    def _embed(self, tokens: Tensor, memory: DecoderMemory) -> Tensor:
+        return memory.cell.read(self.dropout(self.embedding(tokens)))
 
     def _advance(
         self, projected: Tensor, state: DecoderState, memory: DecoderMemory
     ) -> tuple[Tensor, DecoderState, Tensor | None]:
-        hidden = memory.cell.step(state.hidden, state.feed, projected)
+        hidden = memory.cell.step(projected, state.feed, state.hidden)
         output, weights, history = self._read(hidden, state.history, memory)
         return output, DecoderState(hidden, output if self.input_feeding else None, history), weights
 

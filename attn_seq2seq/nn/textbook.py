@@ -4,8 +4,9 @@ import torch
 from torch import Tensor, nn
 
 from ..ops import backends, checks
-from ..ops.checks import Lengths
-from ..ops.memory import AttentionMemory
+from ..ops.attention import arguments
+from ..ops.attention.arguments import Lengths
+from ..ops.attention.memory import AttentionMemory
 from .gru import GRUStep
 
 
@@ -20,7 +21,7 @@ class AttentionEncoderDecoder(nn.Module):
         self, input_size: int, hidden_size: int, output_size: int, *, scale: float = 1.0, backend: str = "auto"
     ) -> None:
         super().__init__()
-        self.scale, self.backend = checks.scale(scale), backends.check_name(backend)
+        self.scale, self.backend = arguments.scale(scale), backends.check_name(backend)
         self.encoder = nn.GRU(input_size, hidden_size)
         self.decoder = nn.GRU(hidden_size, hidden_size)
         self.linear = nn.Linear(hidden_size, output_size)
@@ -32,7 +33,7 @@ class AttentionEncoderDecoder(nn.Module):
             raise ValueError(f"src must have shape (S,B,{self.encoder.input_size}) with S > 0, got {tuple(src.shape)}")
         if not isinstance(trg_len, (int, torch.SymInt)) or trg_len < 0:
             raise ValueError(f"trg_len must be a non-negative integer, got {trg_len!r}")
-        lengths = checks.lengths(lengths, src.shape[1], src.shape[0], src.device)
+        lengths = arguments.lengths(lengths, src.shape[1], src.shape[0], src.device)
         encoded, state = self._encode(src, lengths)
         memory = AttentionMemory(encoded, scale=self.scale, lengths=lengths, batch_first=False, backend=self.backend)
         gru = GRUStep(self.decoder, backend=self.backend)

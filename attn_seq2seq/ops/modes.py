@@ -1,7 +1,7 @@
 """Which of PyTorch's modes a call is running under."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -22,6 +22,16 @@ def needs_plain_ops() -> bool:
     )
 
 
+def is_traced() -> bool:
+    """True under torch.compile, or if `needs_plain_ops`. Every step asks, so it is spelt out."""
+    return (
+        torch.compiler.is_compiling()  # as it is under export
+        or torch._C._are_functorch_transforms_active()
+        or forward_ad._current_level >= 0
+        or torch._C._is_tracing()
+    )
+
+
 def backward_needs_plain_ops(upstream: Tensor) -> bool:
     """True in a backward pass that is itself differentiated (`create_graph`) or batched (`is_grads_batched`)."""
     return not torch.compiler.is_compiling() and (
@@ -31,6 +41,30 @@ def backward_needs_plain_ops(upstream: Tensor) -> bool:
     )
 
 
+def plain_gradients(
+    function: Callable[..., Sequence[Tensor | None]], inputs: Sequence[Any], upstream: Sequence[Tensor | None]
+) -> list[Tensor | None]:
+    """Differentiate `function(*inputs)` with ops that can be differentiated or batched in their turn."""
+    create_graph = torch.is_grad_enabled()
+    with torch.enable_grad():
+        # Aliases stop autograd here. The query may itself depend on the keys, and that path must not count twice.
+        aliases = [None if tensor is None else tensor.view_as(tensor) for tensor in inputs]
+        pairs = [pair for pair in zip(function(*aliases), upstream, strict=True) if pair[1] is not None]
+    pairs = [(output, grad) for output, grad in pairs if output is not None and output.requires_grad]
+    wanted = [index for index, alias in enumerate(aliases) if alias is not None and alias.requires_grad]
+    results: dict[int, Tensor] = {}
+    if pairs:
+        outputs, grads = zip(*pairs, strict=True)
+        targets: list[Any] = [aliases[index] for index in wanted]
+        found = torch.autograd.grad(outputs, targets, grads, create_graph=create_graph, allow_unused=True)
+        results = dict(zip(wanted, found, strict=True))
+    return [results.get(index) for index in range(len(inputs))]
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() >= 0
+
+
 def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     """`function.apply` without its Python wrapper, which serves only the modes of `needs_plain_ops`."""
     return super(torch.autograd.Function, function).apply  # type: ignore[misc,no-any-return]
@@ -38,7 +72,7 @@ def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
 
 def can_read(tensor: Tensor) -> bool:
     """Whether Python may branch on the tensor's values, with no stall and no trace to invalidate."""
-    return tensor.is_cpu and not torch.compiler.is_compiling() and not needs_plain_ops()
+    return tensor.is_cpu and not is_traced()
 
 
 def autocast_dtype(device_type: str) -> torch.dtype | None:

@@ -10,25 +10,26 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from . import plain
-from .modes import autocast_dtype, backward_needs_plain_ops, can_read, sum_dtype, without_autocast
+from .modes import autocast_dtype, backward_needs_plain_ops, can_read, plain_gradients, sum_dtype, without_autocast
 
 _BLOCK_ROWS = 256
 
 
-def output_loss(outputs: Tensor, weight: Tensor, bias: Tensor, targets: Tensor, ignore_index: int) -> Tensor:
+def output_loss(outputs: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, ignore_index: int) -> Tensor:
     """The summed cross-entropy of `outputs (R,H) @ weight.T + bias` against `targets` (R,)."""
     wide = outputs.dtype == sum_dtype(outputs.dtype) and autocast_dtype(outputs.device.type) is None
     if not (can_read(targets) and wide and torch.is_grad_enabled()):
-        return _plain_loss(outputs, weight, bias, targets, ignore_index)
+        return summed_loss(functional.linear(outputs, weight, bias), targets, ignore_index)
     rows = (targets != ignore_index).nonzero().squeeze(1)
+    bias = weight.new_zeros(len(weight)) if bias is None else bias
     loss: Tensor = BlockedLoss.apply(outputs.index_select(0, rows), weight, bias, targets[rows])
     return loss
 
 
-def _plain_loss(outputs: Tensor, weight: Tensor, bias: Tensor, targets: Tensor, ignore_index: int = -100) -> Tensor:
-    logits = functional.linear(outputs, weight, bias)
-    return functional.cross_entropy(logits, targets, ignore_index=ignore_index, reduction="sum")
+def summed_loss(logits: Tensor, targets: Tensor, ignore_index: int = -100) -> Tensor:
+    """In fp32 or better, since the sum soon passes what fp16 can hold."""
+    losses = functional.cross_entropy(logits, targets, ignore_index=ignore_index, reduction="none")
+    return losses.sum(dtype=sum_dtype(losses.dtype))
 
 
 class BlockedLoss(torch.autograd.Function):
@@ -58,8 +59,11 @@ class BlockedLoss(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *upstream: Any) -> tuple[Tensor | None, ...]:
-        saved = ctx.saved_tensors
+        outputs, weight, bias, targets, *grads = ctx.saved_tensors
         if backward_needs_plain_ops(upstream[0]):
             with without_autocast("cpu"):
-                return tuple(plain.gradients(lambda *inputs: [_plain_loss(*inputs)], saved[:4], upstream))
-        return *(grad * upstream[0] for grad in saved[4:]), None
+                found = plain_gradients(
+                    lambda *layer: [summed_loss(functional.linear(*layer), targets)], (outputs, weight, bias), upstream
+                )
+            return *found, None
+        return *(grad * upstream[0] for grad in grads), None

@@ -1,9 +1,13 @@
 """The two rows of floats that a step writes per query: where each part starts.
 
-The kernels compile these same functions, so they hold nothing but arithmetic.
+The kernels compile `saved_row` and `factor_row` themselves, so those hold nothing but arithmetic.
 """
 
+from itertools import pairwise
 from typing import NamedTuple
+
+import torch
+from torch import Tensor
 
 
 class SavedRow(NamedTuple):
@@ -46,3 +50,29 @@ def factor_row(source_length: int, key_width: int, value_width: int, feature_wid
         features=features,
         width=features + source_length * feature_width,
     )
+
+
+class FactorParts(NamedTuple):
+    """Factor rows, taken apart. Each part is (B, queries, .), and the features (B, queries, S, F)."""
+
+    query: Tensor
+    grad_scores: Tensor
+    grad_context: Tensor
+    weights: Tensor
+    features: Tensor | None
+
+
+def join_factors(parts: FactorParts) -> Tensor:
+    return torch.cat([part.flatten(2) for part in parts if part is not None], -1)
+
+
+def split_factors(factors: Tensor, row: FactorRow, feature_width: int) -> FactorParts:
+    query, grad_scores, grad_context, weights, flat = (factors[..., start:stop] for start, stop in pairwise(row))
+    features = flat.unflatten(-1, (weights.shape[-1], feature_width)) if feature_width else None
+    return FactorParts(query, grad_scores, grad_context, weights, features)
+
+
+def stack_halves(factors: Tensor, row: FactorRow) -> tuple[Tensor, Tensor]:
+    """(per position, per column), with two rows for each query. For a dot score whose keys are the values."""
+    halves = factors.reshape(factors.shape[0], 2 * factors.shape[1], row.grad_context)
+    return halves[..., row.grad_scores :], halves[..., : row.grad_scores]

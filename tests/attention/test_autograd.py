@@ -188,8 +188,7 @@ def test_batched_gradients(backend, score):
 
 
 @every_score
-def test_gradcheck_in_float64(monkeypatch, score):
-    monkeypatch.setattr("attn_seq2seq.ops.memory._TINY_ELEMENTS", 0)
+def test_gradcheck_in_float64(score):
     inputs = tensors(score, width=3).leaves(torch.float64)
     names = list(inputs.floats())
 
@@ -213,14 +212,15 @@ def test_editing_a_shared_tensor_is_an_error(backend, name):
 
 
 @every_score
-def test_results_may_be_edited_in_place(backend, score):
+@pytest.mark.parametrize(("batch", "source", "width"), [(2, 5, 8), (1, 3, 4)])
+def test_results_may_be_edited_in_place(backend, score, batch, source, width):
     def program(make, t):
         return [2 * output for output in one_step()(make, t)]
 
     def in_place(make, t):
         return [output.mul_(2) for output in one_step()(make, t)]
 
-    assert_as_reference(program, tensors(score), backend, ours_program=in_place)
+    assert_as_reference(program, tensors(score, batch, source, width), backend, ours_program=in_place)
 
 
 @every_score
@@ -249,14 +249,14 @@ def test_one_memory_serves_any_number_of_queries(backend):
     assert_as_reference(program, tensors(queries=3), backend)
 
 
-def test_a_finished_graph_does_not_hold_the_keys(monkeypatch):
-    monkeypatch.setattr("attn_seq2seq.ops.memory._TINY_ELEMENTS", 0)
-    inputs = tensors().leaves()
+@every_score
+def test_a_finished_graph_does_not_hold_the_keys(score):
+    inputs = tensors(score).leaves()
     keys = inputs.keys * 2
     alive = weakref.ref(keys.untyped_storage())
     gc.disable()  # nor may a reference cycle hold them
     try:
-        loss = loss_of(recur(AttentionMemory(keys).attend, inputs, 2))
+        loss = loss_of(recur(AttentionMemory(keys, score=inputs.score()).attend, inputs, 2))
         del keys
         loss.backward()
         assert alive() is None

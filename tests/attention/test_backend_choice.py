@@ -7,9 +7,10 @@ import warnings
 import pytest
 import torch
 
-from attn_seq2seq import attend
+from attn_seq2seq import AttentionMemory, attend
 from attn_seq2seq.nn import GRUStep
 from attn_seq2seq.ops import backends
+from attn_seq2seq.ops.attention import eager
 from machine import DEVICE, Ops, child_environment, running_kernels
 from oracle import SCORES, assert_as_reference, one_step, tensors
 
@@ -53,6 +54,18 @@ def test_auto_uses_the_kernels_within_their_limits(as_if_on_a_gpu):
     assert ran_eager(torch.ones(2, 8).double(), torch.ones(2, 5, 8).double())
     assert ran_eager(torch.ones(1, 4097), torch.ones(1, 2, 4097))
     assert ran_eager(torch.ones(1, 17, 8), torch.ones(1, 5, 8))  # many queries are a matmul's job
+
+
+@pytest.mark.kernels
+def test_many_queries_neither_copy_the_keys_at_each_step_nor_lose_the_deferred_gradient(as_if_on_a_gpu, monkeypatch):
+    monkeypatch.setattr(eager, "may_look", lambda keys: False)
+    inputs, writes = tensors("dot", 2, 2000, 800, queries=32).leaves(), []
+    for steps in (2, 20):
+        with Ops() as ops:
+            memory = AttentionMemory(inputs.keys, lengths=[2000, 7])
+            torch.autograd.grad(sum(memory.attend(inputs.query)[0].sum() for _ in range(steps)), inputs.keys)
+        writes.append([*sorted(set(ops.writing(inputs.keys.numel())) - {"cat"}), ops.sizes.count(inputs.keys.numel())])
+    assert writes[0] == writes[1] == ["bmm", "clone", "masked_fill_", 3]
 
 
 @pytest.mark.parametrize(("width", "dtype"), [(4097, torch.float32), (8, torch.float64)])
@@ -110,7 +123,6 @@ def test_an_old_gpu(as_if_on_a_gpu, monkeypatch):
 
 @pytest.mark.kernels
 def test_no_triton(as_if_on_a_gpu, monkeypatch):
-    monkeypatch.delattr("attn_seq2seq_kernels.gpu.attention", raising=False)
     monkeypatch.setitem(sys.modules, "attn_seq2seq_kernels.gpu.attention", None)
     _falls_back_with_one_warning("dot", "need Triton")
     with pytest.raises(RuntimeError, match="need Triton"):

@@ -6,9 +6,20 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from attn_seq2seq import FusedAttention, attend
-from attn_seq2seq.ops import eager_additive
+from attn_seq2seq.ops.attention import eager_additive
 from machine import DEVICE
-from oracle import DTYPES, SCORES, assert_as_reference, mask, one_step, ours, random_mask, results, tensors
+from oracle import (
+    DTYPES,
+    SCORES,
+    OracleMemory,
+    assert_as_reference,
+    mask,
+    one_step,
+    ours,
+    random_mask,
+    results,
+    tensors,
+)
 
 every_score = pytest.mark.parametrize("score", SCORES)
 
@@ -136,6 +147,25 @@ def test_nan_in_a_kept_key_is_not_hidden(any_route, score):
     assert context[0].isnan().all() and context[1].isfinite().all()
 
 
+@pytest.mark.parametrize("options", [{}, {"lengths": [2, 0]}, {"keep_mask": [[0, 1, 1], [0, 0, 0]]}], ids=str)
+@pytest.mark.parametrize("value_width", [None, 4])
+def test_kept_scores_that_all_overflow_give_nan(any_route, options, value_width):
+    inputs = tensors("dot", 2, 3, value_width=value_width)
+    inputs.query, inputs.keys = torch.full((2, 8), -1e25), torch.full((2, 3, 8), 1e25)
+    options = {name: mask(value) if name == "keep_mask" else value for name, value in options.items()}
+    got = results(one_step(**options), ours(any_route), inputs.leaves())
+    assert all(got[name][0].isnan().all() for name in ("output 0", "grad query")) and got["output 1"][0, 1].isnan()
+    assert not options or not any(got[name][1].any() for name in ("output 0", "output 1"))
+
+
+def test_the_vectors_gradient_for_inputs_near_zero(any_route):
+    inputs = tensors("tanh", value_width=8)
+    inputs.query, inputs.keys = inputs.query * 1e-6, inputs.keys * 1e-6
+    exact = results(one_step(), OracleMemory, inputs.leaves(torch.float64))["grad vector"]
+    got = results(one_step(), ours(any_route), inputs.leaves())["grad vector"]
+    assert (got - exact).norm() < 1e-4 * exact.norm()
+
+
 @pytest.mark.parametrize("key", [-120.0, 400.0], ids=["near -30000", "past 65504"])
 def test_extreme_fp16_scores(any_route, key):
     query = torch.full((1, 4), 62.5, dtype=torch.float16, device=DEVICE, requires_grad=True)
@@ -220,10 +250,8 @@ def test_any_shape_strides_and_masks(backend, data):
 
 
 @settings(max_examples=300)
-@given(data=st.data(), long=st.sampled_from([0, 1 << 17]), block=st.sampled_from([300, 1 << 18]))
-def test_any_problem_on_each_of_the_eager_paths(monkeypatch, data, long, block):
-    monkeypatch.setattr("attn_seq2seq.ops.memory._TINY_ELEMENTS", 0)
-    monkeypatch.setattr("attn_seq2seq.ops.eager_rows._MIN_SOURCE_ELEMENTS", long)
+@given(data=st.data(), block=st.sampled_from([300, 1 << 18]))
+def test_any_problem_on_the_eager_backend(monkeypatch, data, block):
     monkeypatch.setattr(eager_additive, "_CPU_BLOCK_ELEMENTS", block)
     _check_a_random_problem("eager", data.draw)
 

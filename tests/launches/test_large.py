@@ -40,7 +40,7 @@ def test_offsets_past_two_to_the_31(score, far_axis):
 
 
 def test_lengths_that_cannot_be_checked_are_clamped(monkeypatch):
-    monkeypatch.setattr("attn_seq2seq.ops.checks.can_read", lambda tensor: False)
+    monkeypatch.setattr("attn_seq2seq.ops.attention.arguments.can_read", lambda tensor: False)
     inputs = tensors().leaves()
     with running_kernels():
         got = attend(inputs.query, inputs.keys, lengths=torch.tensor([2**40, -3], device=DEVICE), backend="triton")

@@ -102,6 +102,47 @@ def test_each_weight_gradient_is_one_matmul_per_loop():
     assert ops.writing(cell.weight_hh.numel()) == ["mm"]
 
 
+@pytest.mark.parametrize("rows", [range(15, 0, -1), range(1, 16)], ids=["shrinks", "grows"])
+def test_a_batch_that_changes_at_every_step_takes_one_matmul_per_weight(rows):
+    cell, inputs = nn.GRUCell(200, 200).to(DEVICE), torch.randn(15, 200, device=DEVICE)
+
+    def gradients(step):
+        loss = sum(step(inputs[:count], inputs[-count:]).sum() for count in rows)
+        with Ops() as ops:
+            return torch.autograd.grad(loss, list(cell.parameters())), ops.writing(cell.weight_hh.numel())
+
+    got, writes = gradients(GRUStep(cell, backend="eager"))
+    assert writes == ["mm", "mm"]
+    assert_same(got, gradients(cell)[0])
+
+
+def test_a_weight_that_is_thawed_in_the_middle_of_a_loop(backend):
+    cell, inputs, hidden = problem()
+
+    def program(make):
+        cell.weight_hh.requires_grad_(False)
+        step = make(cell)
+        state = step(inputs[0], hidden)
+        cell.weight_hh.requires_grad_()
+        return with_gradients([step(inputs[1], state)], cell)
+
+    assert_same(program(lambda cell: GRUStep(cell, backend=backend)), program(lambda cell: cell))
+
+
+@pytest.mark.parametrize("checkpointed", [False, True])
+def test_a_step_kept_over_iterations_sees_what_a_fused_optimizer_did(backend, checkpointed):
+    cell, inputs, hidden = problem()
+    kept, optimizer = GRUStep(cell, backend=backend), torch.optim.Adam(cell.parameters(), lr=0.5, fused=True)
+    step = (lambda *given: checkpoint(kept, *given, use_reentrant=False)) if checkpointed else kept
+    for _ in range(3):
+        with torch.autocast(DEVICE.type, torch.bfloat16):
+            (states,), fresh = run(step, inputs, hidden), run(GRUStep(cell, backend=backend), inputs, hidden)
+            with torch.no_grad():
+                assert_same([states, *run(kept, inputs, hidden)], fresh * 2)
+        states.sum().backward()
+        optimizer.step()
+
+
 def test_a_step_kept_past_an_optimizer_step_is_an_error():
     cell, inputs, hidden = problem()
     step = GRUStep(cell)

@@ -9,10 +9,11 @@ from torch import distributed, nn
 from torch._dynamo.testing import CompileCounterWithBackend
 
 from attn_seq2seq import Additive, AttentionEncoderDecoder, AttentionMemory, FusedAttention, attend
-from attn_seq2seq.ops import custom_ops
+from attn_seq2seq_kernels.interface import Options, Source, Step
 from machine import DEVICE, running_kernels
 from oracle import SCORES, OracleMemory, assert_as_reference, one_step, ours, tensors
 
+OPS = torch.ops.attn_seq2seq
 every_score = pytest.mark.parametrize("score", SCORES)
 
 
@@ -126,26 +127,28 @@ def test_inductor_with_the_kernels_in_the_graph():
 @every_score
 def test_opcheck(score):
     t = tensors(score, batch=1, source=3, queries=2).leaves()
-    step = (t.query, t.keys, None, t.vector, t.feature_weight, t.features, torch.tensor([2], device=DEVICE), None, None)
-    options = (t.activation or "dot", 0.5, torch.float32, torch.float32)
+    source = Source(t.keys, None, t.vector, t.feature_weight, t.bias, torch.tensor([2], device=DEVICE))
+    settings = ("triton", *Options(t.activation or "dot", 0.5, torch.float32, torch.float32))
     with running_kernels():
-        torch.library.opcheck(custom_ops.attend, (*step, *options, t.bias, "triton"))
-        step = [None if tensor is None else tensor.detach() for tensor in step]
-        context, weights, saved = custom_ops.attend(*step, *options, None, "triton")
-        arguments = (*step, *options, saved, context, weights, t.features is not None, "triton")
-        torch.library.opcheck(custom_ops.attend_backward, arguments)
+        torch.library.opcheck(OPS.attend, (*settings, *source, *Step(t.query, t.features), None))
+        source, step = (
+            [None if tensor is None else tensor.detach() for tensor in record]
+            for record in (source, Step(t.query, t.features))
+        )
+        context, weights, saved = OPS.attend(*settings, *source, *step, None)
+        arguments = (*settings, *source, *step, saved, context, weights, t.features is not None)
+        torch.library.opcheck(OPS.attend_backward, arguments)
         if t.vector is not None:
-            factors = custom_ops.attend_backward(*arguments)[2]
-            torch.library.opcheck(custom_ops.additive_gradients, (*step, t.activation, factors, "triton"))
+            torch.library.opcheck(OPS.additive_gradients, (*settings, *source, OPS.attend_backward(*arguments)[2]))
 
 
 @pytest.mark.kernels
 def test_opcheck_of_the_gru():
-    inputs = [torch.randn(2, width, device=DEVICE, requires_grad=True) for width in (9, 9, 3)]
+    *gates, hidden = [torch.randn(2, width, device=DEVICE, requires_grad=True) for width in (9, 9, 3)]
     with running_kernels():
-        torch.library.opcheck(custom_ops.gru_gates, (*inputs, "triton"))
-        inputs = [tensor.detach() for tensor in inputs]
-        torch.library.opcheck(custom_ops.gru_gates_backward, (*inputs, inputs[2], "triton"))
+        torch.library.opcheck(OPS.gru_gates, ("triton", *gates, [hidden], None, None))
+        *gates, hidden = [tensor.detach() for tensor in (*gates, hidden)]
+        torch.library.opcheck(OPS.gru_gates_backward, ("triton", *gates, [hidden], [hidden]))
 
 
 @every_score
@@ -267,12 +270,12 @@ def test_a_cuda_graph_of_forward_and_backward(kind):
 
 
 def test_host_lengths_are_refused_during_capture(monkeypatch):
-    from attn_seq2seq.ops import checks
+    from attn_seq2seq.ops.attention import arguments
 
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
     with pytest.raises(ValueError, match="lengths is on the host, which a CUDA graph cannot replay"):
-        checks.lengths([2, 1], 2, 3, torch.device("cuda", 0))
+        arguments.lengths([2, 1], 2, 3, torch.device("cuda", 0))
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")

@@ -1,225 +1,201 @@
-"""Launchers for the attention kernels.
+"""The Triton backend: it plans the attention kernels' launches, and makes them.
 
-They run at every step, so host time counts: `size=` alone saves torch's argument parser a microsecond.
+It runs at every step, so host time counts: `size=` alone saves torch's argument parser a microsecond.
 """
 
 import math
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..interface import Options, Step, saved_width, value_width_of
+from ..interface import AdditiveGradients, Options, Results, Source, Step, StepGradients, Upstream
+from ..rows import saved_row
 from . import tiles
-from .additive_gradients import additive_gradients as additive_gradients_kernel
+from .additive_gradients import additive_gradients
 from .backward import attention_backward, attention_backward_merge
 from .forward import attention_forward, attention_forward_merge
-from .launch import SMALL_KERNEL, Launch, Layout, Site, plan
+from .launch import SMALL_KERNEL, Launch, Site, describe, plan
 from .spec import Spec, aligned_strides, specialise
 
-_SMALL_TENSORS = [Step._fields.index(name) for name in ("vector", "feature_weight", "lengths", "keep_mask")]
+_UNSTRIDED = ("vector", "feature_weight", "lengths", "keep_mask")  # of a source: the kernels take these contiguous
 
 
-def forward(step: Step, options: Options, save: bool) -> tuple[Tensor, Tensor | None, Tensor | None]:
-    """(context, weights, what `backward` needs)."""
-    step = _with_dense_small_tensors(step)
-    query, keys, values, *rest = step
-    save = save or options.weights_dtype is not None or step.features is not None  # the scores pass through it
-    chosen: _Forward = plan(_plan_forward, step, options, save)
-    context = query.new_empty(size=chosen.context_shape, dtype=options.context_dtype)
-    weights = saved = partials = None
-    if options.weights_dtype is not None:
-        weights = query.new_empty(size=chosen.weights_shape, dtype=options.weights_dtype)
-    if save:
-        saved = query.new_empty(size=chosen.saved_shape, dtype=torch.float32)
-    if chosen.merge:
-        partials = query.new_empty(chosen.partials, dtype=torch.float32)
-    chosen.main(query, keys, keys if values is None else values, *rest, context, weights, saved, partials)
-    if chosen.merge:
-        chosen.merge(step.lengths, context, weights, saved, partials)
-    return context, weights, saved
-
-
-def backward(
-    step: Step,
-    options: Options,
-    saved: Tensor,
-    upstream: tuple[Tensor | None, Tensor | None],
-    factors: Tensor,
-    need_features: bool,
-) -> tuple[Tensor, Tensor | None]:
-    """Fill the contiguous `factors`, and return the gradients of the query and the features.
-
-    `upstream` holds the gradients of the context and of the weights.
-    """
-    query, keys, values, vector, feature_weight, features, lengths, keep_mask, step_mask = _with_dense_small_tensors(
-        step
-    )
-    rest = (vector, feature_weight, features, lengths, *upstream)
-    masked = keep_mask is not None or step_mask is not None
-    chosen: _Backward = plan(_plan_backward, (query, keys, values, *rest), options, masked, need_features)
-    grad_query = query.new_empty(size=query.shape)
-    grad_features = features.new_empty(size=features.shape) if need_features and features is not None else None
-    partials = query.new_empty(chosen.partials, dtype=torch.float32) if chosen.merge else None
-    results = (saved.contiguous(), factors, grad_query, grad_features, partials)
-    chosen.main(query, keys, keys if values is None else values, *rest, *results)
-    if chosen.merge:
-        chosen.merge(features, lengths, *results)
-    return grad_query, grad_features
-
-
-def additive_gradients(step: Step, score: str, factors: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
-    """The gradients of the keys, vector and feature weight, from the factors (B, steps, width) of many steps.
-
-    Only what the steps share is read from `step`.
-    """
-    _, keys, _, vector, feature_weight, _, lengths, keep_mask, _ = _with_dense_small_tensors(step)
-    tensors = (factors.contiguous(), keys, vector, feature_weight, lengths, keep_mask)
-    launch, partials_shape = plan(_plan_additive_gradients, tensors, score)
-    grad_keys = keys.new_empty(keys.shape)
-    partials = factors.new_empty(partials_shape)
-    launch(*tensors, grad_keys, partials)
-    sums, width = partials.sum(0), keys.shape[2]
-    return grad_keys, sums[:width], None if feature_weight is None else sums[width:].view(width, -1)
-
-
-def _with_dense_small_tensors(step: Step) -> Step:
-    """These are indexed without strides. A memory makes them contiguous, but a compiler or a hook may not."""
-    for index in _SMALL_TENSORS:
-        small = step[index]
-        if small is not None and not small.is_contiguous():
-            step = step._replace(**{Step._fields[index]: small.contiguous()})
-    return step
-
-
-class _Forward(NamedTuple):
+class _Plan(NamedTuple):
     main: Launch
     merge: Launch | None
     partials: int
-    context_shape: tuple[int, ...]
-    weights_shape: tuple[int, ...]
-    saved_shape: tuple[int, ...]
+    strided: bool  # a memory leaves nothing strided, but a compiler or a hook may
+    shapes: tuple[Any, ...]  # of the results; None for one that is not wanted
 
 
-class _Backward(NamedTuple):
-    main: Launch
-    merge: Launch | None
-    partials: int
+class Attention:
+    """An `interface.Backend`."""
+
+    def __init__(self, options: Options) -> None:
+        self._options = options
+        self._forward: _Plan | None = None
+        self._backward: tuple[object, Any] = (None, None)  # the last step's layouts, and their plan
+
+    def forward(self, source: Source, step: Step) -> Results:
+        options = self._options
+        if self._forward is None:
+            self._forward = plan(_plan_forward, (source, step), options)
+        main, merge, partial_floats, strided, (context_shape, weights_shape, saved_shape) = self._forward
+        keys, values, vector, feature_weight, _, lengths, keep_mask = _contiguous(source) if strided else source
+        query = step.query
+        context = query.new_empty(size=context_shape, dtype=options.context_dtype)
+        weights = weights_shape and query.new_empty(size=weights_shape, dtype=options.weights_dtype)
+        saved = saved_shape and query.new_empty(size=saved_shape, dtype=torch.float32)
+        partials = query.new_empty(size=(partial_floats,), dtype=torch.float32) if merge else None
+        main(
+            query, keys, keys if values is None else values, vector, feature_weight, step.features,
+            lengths, keep_mask, step.keep_mask, context, weights, saved, partials,
+        )  # fmt: skip
+        if merge:
+            merge(lengths, context, weights, saved, partials)
+        return Results(context, weights, saved)
+
+    def backward(
+        self, source: Source, step: Step, saved: Tensor, upstream: Upstream, need_features: bool
+    ) -> StepGradients:
+        layouts, (last_layouts, chosen) = (describe(source + step + upstream), need_features), self._backward
+        if layouts != last_layouts:
+            chosen = plan(_plan_backward, (source, step, upstream), self._options, need_features)
+            self._backward = layouts, chosen
+        main, merge, partial_floats, strided, (query_shape, features_shape, factors_shape) = chosen
+        keys, values, vector, feature_weight, _, lengths, _ = _contiguous(source) if strided else source
+        query, saved = step.query, saved.contiguous()
+        features: Any = step.features
+        grad_query = query.new_empty(size=query_shape)
+        grad_features = features_shape and features.new_empty(size=features_shape)
+        factors = saved.new_empty(size=factors_shape)
+        partials = saved.new_empty(size=(partial_floats,)) if merge else None
+        main(
+            query, keys, keys if values is None else values, vector, feature_weight, features, lengths,
+            upstream.context, upstream.weights, saved, factors, grad_query, grad_features, partials,
+        )  # fmt: skip
+        if merge:
+            merge(features, lengths, saved, factors, grad_query, grad_features, partials)
+        return StepGradients(grad_query, grad_features, factors)
+
+    def additive_gradients(self, source: Source, factors: Tensor) -> AdditiveGradients:
+        source, factors = _contiguous(source), factors.contiguous()
+        keys, feature_weight = source.keys, source.feature_weight
+        launch, partials_shape = plan(_plan_additive_gradients, (source, (factors,)), self._options.score)
+        grad_keys, partials = keys.new_empty(keys.shape), factors.new_empty(partials_shape)
+        launch(factors, keys, source.vector, feature_weight, source.lengths, source.keep_mask, grad_keys, partials)
+        sums, width = partials.sum(0), keys.shape[-1]
+        grad_feature_weight = None if feature_weight is None else sums[width:].view(feature_weight.shape)
+        return AdditiveGradients(grad_keys, sums[:width], grad_feature_weight)
+
+
+def _strided(source: Source) -> dict[str, Tensor]:
+    small = {name: getattr(source, name) for name in _UNSTRIDED}
+    return {name: tensor for name, tensor in small.items() if tensor is not None and not tensor.is_contiguous()}
+
+
+def _contiguous(source: Source) -> Source:
+    return source.replace(**{name: tensor.contiguous() for name, tensor in _strided(source).items()})
+
+
+def _query_strides(tensor: Tensor | None, rank: int) -> tuple[int, ...]:
+    """Strides as (batch, query, ...); the query axis may be absent or broadcast."""
+    if tensor is None:
+        return (0,) * rank
+    batch, *rest = tensor.stride()
+    if tensor.dim() < rank:
+        return (batch, 0, *rest)
+    return (batch, rest[0] if tensor.shape[1] > 1 else 0, *rest[1:])
 
 
 class _Geometry(NamedTuple):
     """What the forward and backward plans have in common."""
 
-    problem: tiles.Problem
     tile: tiles.Tile
     spec: Spec
-    grid: tuple[int, int, int]
-    sizes: tuple[int, int]
-    chunks: int  # passed at run time too: the compiler would unroll a constant loop, and spill
-    strides: tuple[int, ...]
-    feature_strides: tuple[int, ...]
+    rows: int
+    sizes: tuple[int, int]  # queries, source_length
+    scalars: tuple[float, ...]  # with which both kernels' arguments start
 
 
-def _query_strides(layout: Layout | None, rank: int) -> tuple[int, ...]:
-    """Strides as (batch, query, ...); the query axis may be absent or broadcast."""
-    if layout is None:
-        return (0,) * rank
-    if len(layout.shape) < rank:
-        return (layout.strides[0], 0, *layout.strides[1:])
-    return (layout.strides[0], layout.strides[1] if layout.shape[1] > 1 else 0, *layout.strides[2:])
-
-
-def _geometry(site: Site, layouts: Sequence[Any], score: str) -> _Geometry:
-    query, keys, values, _, _, features, *_ = layouts
-    batch, source_length, key_width = keys.shape
-    rows = math.prod(query.shape[:-1])
+def _geometry(site: Site, source: Source, step: Step, options: Options) -> _Geometry:
+    batch, source_length, key_width = source.keys.shape
     problem = tiles.Problem(
-        rows=rows,
+        rows=math.prod(step.query.shape[:-1]),
         source_length=source_length,
         key_width=key_width,
-        value_width=(values or keys).shape[2],
-        feature_width=features.shape[-1] if features else 0,
-        additive=score != "dot",
-        shared=values is None,
-        itemsize=keys.dtype.itemsize,
+        value_width=source.summed.shape[-1],
+        feature_width=source.feature_width,
+        additive=options.score != "dot",
+        shared=source.values is None,
+        itemsize=source.keys.itemsize,
         processors=tiles.processors(site.device),
     )
     tile = tiles.choose(problem)
-    return _Geometry(
-        problem,
-        tile,
-        specialise(site, score, keys, values, problem.feature_width, tile),
-        grid=(rows, tile.splits, 1),
-        sizes=(rows // batch, source_length),
-        chunks=tiles.ceil_div(key_width, tile.block_k),
-        strides=(*_query_strides(query, 3), *aligned_strides(keys), *aligned_strides(values or keys)),
-        feature_strides=_query_strides(features, 4),
-    )
+    sizes = (problem.rows // batch, source_length)
+    chunks = tiles.ceil_div(key_width, tile.block_k)  # at run time too: a constant loop would unroll, and spill
+    strides = (*_query_strides(step.query, 3), *aligned_strides(source.keys), *aligned_strides(source.summed))
+    scalars = (*sizes, chunks, options.scale, *strides, *_query_strides(step.features, 4))
+    return _Geometry(tile, specialise(site, options.score, source, tile), problem.rows, sizes, scalars)
 
 
-def _plan_forward(site: Site, layouts: Sequence[Any], options: Options, _save: bool) -> _Forward:
-    problem, tile, spec, grid, sizes, chunks, strides, feature_strides = _geometry(site, layouts, options.score)
-    strides += (*feature_strides, *_query_strides(layouts[-1], 3))
-    leading, value_width = layouts[0].shape[:-1], problem.value_width
-    bound = 8 if tile.splits <= 8 else 64
+def _plan_forward(site: Site, source: Source, step: Step, options: Options) -> _Plan:
+    tile, spec, rows, sizes, scalars = _geometry(site, source, step, options)
+    leading, (_, source_length, value_width) = step.query.shape[:-1], source.summed.shape
+    scalars += _query_strides(step.keep_mask, 3)
+    bound, programs = tiles.choose_for_merge(tile.splits, value_width)
     merge = Launch(
-        site,
-        attention_forward_merge,
-        (grid[0], max(tile.splits, tiles.ceil_div(value_width * bound, 2048)), 1),
-        SMALL_KERNEL,
-        *sizes,
-        tile.splits,
-        bound,
-        value_width,
+        site, attention_forward_merge, (rows, programs, 1), SMALL_KERNEL, *sizes, tile.splits, bound, value_width
     )
-    return _Forward(
-        main=Launch(site, attention_forward, grid, tile.threads, *sizes, chunks, options.scale, *strides, spec),
+    # The scores pass through the saved row on their way to the weights, or to a second pass.
+    save = options.save or options.weights_dtype is not None or tile.score_block
+    return _Plan(
+        main=Launch(site, attention_forward, (rows, tile.splits, 1), tile.threads, *scalars, spec),
         merge=merge if tile.splits > 1 else None,
-        partials=problem.rows * tile.splits * (value_width + 2),
-        context_shape=(*leading, value_width),
-        weights_shape=(*leading, problem.source_length),
-        saved_shape=(*leading, saved_width(problem.source_length, value_width)),
+        partials=rows * tile.splits * (value_width + 2),
+        strided=bool(_strided(source)),
+        shapes=(
+            (*leading, value_width),
+            options.weights_dtype and (*leading, source_length),
+            (*leading, saved_row(source_length, value_width).width) if save else None,
+        ),
     )
 
 
 def _plan_backward(
-    site: Site, layouts: Sequence[Any], options: Options, masked: bool, _need_features: bool
-) -> _Backward:
-    problem, tile, spec, grid, sizes, chunks, strides, feature_strides = _geometry(site, layouts, options.score)
-    strides += (*feature_strides, *_query_strides(layouts[-2], 3), *_query_strides(layouts[-1], 3))
-    constants = (masked, spec)
-    bound = 8 if tile.splits <= 8 else 64
-    merge = Launch(
-        site,
-        attention_backward_merge,
-        (grid[0], max(tile.splits, tiles.ceil_div(problem.key_width * bound, 2048)), 1),
-        SMALL_KERNEL,
-        *sizes,
-        tile.splits,
-        options.scale,
-        *feature_strides,
-        bound,
-        spec,
-    )
-    return _Backward(
-        main=Launch(site, attention_backward, grid, tile.threads, *sizes, chunks, options.scale, *strides, *constants),
+    site: Site, source: Source, step: Step, upstream: Upstream, options: Options, need_features: bool
+) -> _Plan:
+    tile, spec, rows, sizes, scalars = _geometry(site, source, step, options)
+    batch, _, key_width = source.keys.shape
+    scalars += (*_query_strides(upstream.context, 3), *_query_strides(upstream.weights, 3))
+    masked = source.keep_mask is not None or step.keep_mask is not None
+    bound, programs = tiles.choose_for_merge(tile.splits, key_width)
+    merge_scalars = (*sizes, tile.splits, options.scale, *_query_strides(step.features, 4), bound, spec)
+    merge = Launch(site, attention_backward_merge, (rows, programs, 1), SMALL_KERNEL, *merge_scalars)
+    return _Plan(
+        main=Launch(site, attention_backward, (rows, tile.splits, 1), tile.threads, *scalars, masked, spec),
         merge=merge if tile.splits > 1 else None,
-        partials=problem.rows * tile.splits * (2 * problem.key_width + 1),
+        partials=rows * tile.splits * (2 * key_width + 1),
+        strided=bool(_strided(source)),
+        shapes=(
+            tuple(step.query.shape),
+            tuple(step.features.shape) if need_features and step.features is not None else None,
+            (batch, rows // batch, source.factor_row.width),
+        ),
     )
 
 
-def _plan_additive_gradients(site: Site, layouts: Sequence[Any], score: str) -> tuple[Launch, tuple[int, int]]:
-    factors, keys, _, feature_weight, *_ = layouts
+def _plan_additive_gradients(
+    site: Site, source: Source, factors: tuple[Tensor], score: str
+) -> tuple[Launch, tuple[int, int]]:
+    keys, feature_width = source.keys, source.feature_width
     batch, source_length, key_width = keys.shape
-    feature_width = feature_weight.shape[1] if feature_weight else 0
-    value_width = value_width_of(factors.shape[2], source_length, key_width, feature_width)
-    values = keys._replace(shape=(batch, source_length, value_width))  # only their width matters here
     tile = tiles.choose_for_additive_gradients(
-        keys.shape, feature_width > 1, keys.dtype.itemsize, tiles.processors(site.device)
+        keys.shape, feature_width > 1, keys.itemsize, tiles.processors(site.device)
     )
-    spec = specialise(site, score, keys, values, feature_width, tile)
+    spec = specialise(site, score, source, tile)
     grid = (batch, tile.splits, spec.key_chunks.value)
-    scalars = (factors.shape[1], source_length, *aligned_strides(keys), spec)
-    launch = Launch(site, additive_gradients_kernel, grid, tile.threads, *scalars)
-    return launch, (batch * tile.splits, key_width * (1 + feature_width))
+    scalars = (factors[0].shape[1], source_length, *aligned_strides(keys), spec)
+    partials_shape = (batch * tile.splits, key_width * (1 + feature_width))
+    return Launch(site, additive_gradients, grid, tile.threads, *scalars), partials_shape

@@ -1,4 +1,4 @@
-"""A GRU's gates, in one launch each way. The matmuls stay with torch.
+"""A GRU's gates, in one launch each way. The matmuls stay with torch. This module is an `interface.Gates`.
 
 One program owns a block of one row's hidden units. As in `nn.GRU`, with i and h the two matmuls' results:
 
@@ -6,13 +6,13 @@ One program owns a block of one row's hidden units. As in `nn.GRU`, with i and h
 """
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from ..interface import GateGradients, State
 from . import tiles
 from .blocks import load_vector
 from .launch import SMALL_KERNEL, Launch, Site, plan
@@ -74,27 +74,27 @@ def gru_backward(
     tl.store(grad_hidden + row * WIDTH + units, grad_new * update, inside)
 
 
-def forward(from_input: Tensor, from_hidden: Tensor, hidden: Tensor) -> Tensor:
-    """The new state (B,H), from the two matmuls' results (B,3H)."""
+def forward(from_input: Tensor, from_hidden: Tensor, state: State) -> State:
+    (hidden,) = state
     tensors = (from_input.contiguous(), from_hidden.contiguous(), hidden)
     new_hidden = hidden.new_empty(size=hidden.shape)
-    plan(_plan, tensors)(*tensors, new_hidden)
-    return new_hidden
+    plan(_plan, (tensors,))(*tensors, new_hidden)
+    return (new_hidden,)
 
 
-def backward(
-    from_input: Tensor, from_hidden: Tensor, hidden: Tensor, upstream: Tensor
-) -> tuple[Tensor, Tensor, Tensor]:
-    """The gradients of `forward`'s three arguments."""
-    tensors = (from_input.contiguous(), from_hidden.contiguous(), hidden, upstream)
-    results = (torch.empty_like(tensors[1]), torch.empty_like(tensors[1]), hidden.new_empty(size=hidden.shape))
-    plan(_plan, tensors)(*tensors, *results)
-    return results
+def backward(from_input: Tensor, from_hidden: Tensor, state: State, upstream: State) -> GateGradients:
+    (hidden,) = state
+    tensors = (from_input.contiguous(), from_hidden.contiguous(), hidden, *upstream)
+    grad_from_input, grad_from_hidden = torch.empty_like(tensors[0]), torch.empty_like(tensors[1])
+    grad_hidden = hidden.new_empty(size=hidden.shape)
+    plan(_plan, (tensors,))(*tensors, grad_from_input, grad_from_hidden, grad_hidden)
+    return GateGradients(grad_from_input, grad_from_hidden, (grad_hidden,))
 
 
-def _plan(site: Site, layouts: Sequence[Any]) -> Launch:
-    rows, width = layouts[2].shape
+def _plan(site: Site, tensors: Sequence[Tensor]) -> Launch:
+    _, _, *strided = tensors
+    kernel = gru_forward if len(strided) == 1 else gru_backward
+    rows, width = strided[0].shape
     block = min(tiles.power_of_two(width), 256)
-    strides = [stride for layout in layouts[2:] for stride in layout.strides]
-    kernel = gru_forward if len(layouts) == 3 else gru_backward
+    strides = [stride for tensor in strided for stride in tensor.stride()]
     return Launch(site, kernel, (rows, tiles.ceil_div(width, block), 1), SMALL_KERNEL, *strides, width, block)

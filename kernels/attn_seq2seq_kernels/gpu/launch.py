@@ -1,13 +1,13 @@
 """Launches that cost little host time.
 
-Triton's own launch works out the specialisation of every argument on every call. Here a launcher describes
-its tensors as `Layout`s and looks up a plan in a cache. A plan is built from those descriptions alone, so it
-cannot depend on anything that is missing from its key.
+Triton's own launch works out the specialisation of every argument on every call. Here a launcher makes a
+plan once for each layout of its tensors, and keeps the compiled kernel with its scalar arguments.
 """
 
 import functools
+import itertools
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -24,12 +24,6 @@ _KNOBS = triton.knobs.runtime
 _MAX_PLANS = 4096
 _plans: dict[tuple[object, ...], Any] = {}
 _first_launch = threading.RLock()  # Triton lets a second thread launch a kernel that the first is still loading
-
-
-class Layout(NamedTuple):
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-    dtype: torch.dtype
 
 
 class Site(NamedTuple):
@@ -92,26 +86,25 @@ def _driver_device() -> object:
         return None
 
 
-def plan(build: Callable[..., Any], tensors: Sequence[Any], *settings: object) -> Any:
-    """The cached result of `build(site, layouts, *settings)`. The first tensor must not be None."""
-    driver_device = _driver_device()
-    parts = [build, tensors[0].device, driver_device, settings]
-    for tensor in tensors:
-        if tensor is None:
-            parts.append(None)
-        else:
-            parts += tensor.shape, tensor.stride(), tensor.dtype, tensor.data_ptr() % VECTOR_BYTES
-    key = tuple(parts)
+def describe(tensors: Iterable[Tensor | None]) -> list[object]:
+    """All that a plan may know of its tensors."""
+    return [
+        None if tensor is None else (tensor.shape, tensor.stride(), tensor.dtype, tensor.data_ptr() % VECTOR_BYTES)
+        for tensor in tensors
+    ]
+
+
+def plan(build: Callable[..., Any], records: Sequence[Any], *settings: object) -> Any:
+    """The cached result of `build(site, *records, *settings)`. A record is a tuple of tensors or None."""
+    device, driver_device = records[0][0].device, _driver_device()
+    key = (build, device, driver_device, settings, *describe(itertools.chain(*records)))
     found = _plans.get(key)
     if found is None:
         if len(_plans) >= _MAX_PLANS:
             forget_plans()
         compiles = driver_device is not None and not _KNOBS.interpret
-        site = Site(tensors[0].device, driver.active.get_current_target().backend if compiles else None)
-        layouts = [
-            None if tensor is None else Layout(tensor.shape, tensor.stride(), tensor.dtype) for tensor in tensors
-        ]
-        found = _plans[key] = build(site, layouts, *settings)
+        site = Site(device, driver.active.get_current_target().backend if compiles else None)
+        found = _plans[key] = build(site, *records, *settings)
     return found
 
 

@@ -5,9 +5,11 @@ from typing import NamedTuple
 
 import torch
 import triton.language as tl
+from torch import Tensor
 
+from ..interface import Source
 from . import tiles
-from .launch import VECTOR_BYTES, Layout, Site
+from .launch import VECTOR_BYTES, Site
 
 _TRITON_DTYPES = {torch.float32: tl.float32, torch.float16: tl.float16, torch.bfloat16: tl.bfloat16}
 
@@ -37,25 +39,23 @@ class Spec(NamedTuple):
     dot_dtype: tl.constexpr
 
 
-def alignment(layout: Layout) -> int:
-    return math.gcd(*layout.strides[:2], layout.shape[2], VECTOR_BYTES // layout.dtype.itemsize)
+def alignment(tensor: Tensor) -> int:
+    return math.gcd(*tensor.stride()[:2], tensor.shape[2], VECTOR_BYTES // tensor.itemsize)
 
 
-def aligned_strides(layout: Layout) -> tuple[int, int, int]:
-    batch, position, column = layout.strides
-    return batch // alignment(layout), position // alignment(layout), column
+def aligned_strides(tensor: Tensor) -> tuple[int, int, int]:
+    batch, position, column = tensor.stride()
+    return batch // alignment(tensor), position // alignment(tensor), column
 
 
-def specialise(
-    site: Site, score: str, keys: Layout, values: Layout | None, feature_width: int, tile: tiles.Tile
-) -> Spec:
+def specialise(site: Site, score: str, source: Source, tile: tiles.Tile) -> Spec:
+    keys, values, feature_width = source.keys, source.summed, source.feature_width
     key_chunks = tiles.ceil_div(keys.shape[2], tile.block_k)
-    one_tile = values is None and not tile.score_block
-    values = values or keys
+    one_tile = source.values is None and not tile.score_block
     block_v = tile.block_k if one_tile else tiles.power_of_two(values.shape[2])
 
-    def lanes(layout: Layout, block: int) -> int:
-        return max(1, min(tile.block_s, 32 * tile.warps * alignment(layout) // block))
+    def lanes(tensor: Tensor, block: int) -> int:
+        return max(1, min(tile.block_s, 32 * tile.warps * alignment(tensor) // block))
 
     precision = _TRITON_DTYPES[keys.dtype]
     spec = Spec(

@@ -88,6 +88,12 @@ def _splits(problem: Problem) -> int:
     return min(2 * problem.processors // problem.rows, row_bytes // _MIN_BYTES_PER_SPLIT, MAX_SPLITS)
 
 
+def choose_for_merge(splits: int, width: int) -> tuple[int, int]:
+    """(the bound on splits that it is compiled for, programs per query). Each program loads one tile."""
+    bound = 8 if splits <= 8 else MAX_SPLITS
+    return bound, max(splits, ceil_div(width * bound, MERGE_ELEMENTS))
+
+
 def choose_for_additive_gradients(keys_shape: tuple[int, ...], with_dot: bool, itemsize: int, processors: int) -> Tile:
     """That kernel is bound by arithmetic: small tiles, and enough programs to hide its latency."""
     batch, source_length, key_width = keys_shape

@@ -6,12 +6,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import backends, custom_ops
-from .checks import Lengths
+from attn_seq2seq_kernels.interface import Step, Upstream
+
+from ..modes import is_traced
+from .arguments import Lengths
+from .autograd import Gradients, gradients, remember
+from .compiled import Compiled
+from .factors import Call
 from .memory import AttentionMemory
-from .modes import needs_plain_ops
 from .scores import DOT, Score
-from .step import Call, gradients, remember
+from .source import choose_backend, load_backend
 
 
 def attend(
@@ -32,7 +36,7 @@ def attend(
     memory = AttentionMemory(
         keys, values, score=score, scale=scale, lengths=lengths, batch_first=batch_first, backend=backend
     )
-    return memory._attend(query, keep_mask, features, need_weights, defer=False)
+    return memory._attend_once(Step(query, features, keep_mask), need_weights)
 
 
 class FusedAttention(torch.autograd.Function):
@@ -52,7 +56,7 @@ class FusedAttention(torch.autograd.Function):
         scale: float = 1.0,
         backend: str = "auto",
     ) -> Any:
-        if needs_plain_ops() or torch.compiler.is_compiling():  # the compiler gets here only after a graph break
+        if is_traced():  # the compiler gets here only after a graph break
             return attend(query, keys, values, scale=scale, lengths=lengths, keep_mask=keep_mask, backend=backend)
         return super().apply(query, keys, values, lengths, keep_mask, scale, backend)
 
@@ -71,21 +75,27 @@ class FusedAttention(torch.autograd.Function):
         memory = AttentionMemory(keys, values, scale=scale, lengths=lengths, backend=backend)
         # Casts of the keys are recorded, so that higher derivatives find their way back through them.
         with contextlib.nullcontext() if compiling else torch.enable_grad():
-            prepared, step, options = memory._resolve(query, keep_mask, None, True, False, compiling)
-        name = prepared.backend if query.numel() else "eager"
-        chosen = custom_ops.TRACEABLE[name] if compiling else backends.load(name)
-        context, weights, saved = chosen.forward(step, options, True)
-        remember(ctx, Call(chosen, options), step, saved)
+            prepared = memory._per_loop.get_once(memory._prepare)
+            step, options = memory._check(Step(query, keep_mask=keep_mask), True, prepared)
+            name = choose_backend(backend, prepared.source, prepared.dtype, query)
+            source, _ = prepared.for_backend(name)
+        options = options._replace(save=True)
+        traced = compiling and name != "eager"
+        call = Call(Compiled(name, options) if traced else load_backend(name, query.device, options), options)
+        context, weights, saved = call.backend.forward(source, step)
+        remember(ctx, call, source, step, saved)
         # Where each input's gradient goes. Compiled by torch 2.11, a tensor passed twice gets only the last one.
         ctx.positions = (2 if query is values else 1 if query is keys else 0, 2 if keys is values else 1, 2)
-        ctx.has_values = step.values is not None
+        ctx.has_values = source.values is not None
         return context, weights
 
     @staticmethod
     def backward(ctx: Any, *upstream: Any) -> tuple[Tensor | None, ...]:
-        needs = (*ctx.needs_input_grad[:2], ctx.has_values and ctx.needs_input_grad[2], False, False, False, False)
-        results: list[Tensor | None] = [None] * 7
-        for position, grad in zip(ctx.positions, gradients(ctx, upstream[0], upstream[1], needs)[:3], strict=True):
+        need_query, need_keys, need_values, *others = ctx.needs_input_grad
+        needs = Gradients(query=need_query, keys=need_keys, values=need_values and ctx.has_values)
+        found = gradients(ctx, Upstream(*upstream), needs)
+        results: list[Tensor | None] = [None] * (3 + len(others))
+        for position, grad in zip(ctx.positions, (found.query, found.keys, found.values), strict=True):
             if grad is not None:
                 results[position] = grad if results[position] is None else results[position] + grad
         return tuple(results)

@@ -1,0 +1,157 @@
+"""The kernels as `torch.library` operators, which is how they enter a `torch.compile` graph.
+
+An autograd.Function will not do: compiled by torch 2.11, it gets wrong gradients for a tensor passed twice.
+An operator takes its records' fields one by one, and gives an empty tensor for an absent result.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.library import custom_op
+
+from attn_seq2seq_kernels.interface import (
+    AdditiveGradients,
+    Backend,
+    Options,
+    Results,
+    Source,
+    Step,
+    StepGradients,
+    Upstream,
+)
+from attn_seq2seq_kernels.rows import saved_row
+
+from .autograd import Gradients, gradients, remember
+from .factors import Call
+from .source import load_backend
+
+
+class _Arguments(NamedTuple):
+    """What every operator's arguments start with, and the rest."""
+
+    backend: str
+    options: Options
+    source: Source
+    rest: tuple[Any, ...]
+
+    def load(self) -> Backend:
+        return load_backend(self.backend, self.source.keys.device, self.options)
+
+
+_OPTIONS_END = 1 + len(Options._fields)
+_SOURCE_END = _OPTIONS_END + len(Source._fields)
+_STEP = "Tensor query, Tensor? features, Tensor? step_mask"
+
+
+def _operator(name: str, rest: str) -> Any:
+    schema = (
+        "(str backend, str score, float scale, ScalarType context_dtype, ScalarType? weights_dtype, bool save, "
+        "Tensor keys, Tensor? values, Tensor? vector, Tensor? feature_weight, Tensor? bias, Tensor? lengths, "
+        f"Tensor? keep_mask, {rest}) -> (Tensor, Tensor, Tensor)"
+    )
+    return custom_op(f"attn_seq2seq::{name}", mutates_args=(), schema=schema)
+
+
+def _unpack(flat: tuple[Any, ...]) -> _Arguments:
+    options, source = Options(*flat[1:_OPTIONS_END]), Source(*flat[_OPTIONS_END:_SOURCE_END])
+    return _Arguments(flat[0], options, source, flat[_SOURCE_END:])
+
+
+def _filled(results: tuple[Any, ...]) -> tuple[Tensor, ...]:
+    return tuple(results[0].new_empty(0) if result is None else result for result in results)
+
+
+@_operator("attend", f"{_STEP}, Tensor? slot")  # type: ignore[untyped-decorator]
+def attend(*flat: Any) -> tuple[Tensor, ...]:
+    given = _unpack(flat)
+    *step, _ = given.rest
+    return _filled(given.load().forward(given.source, Step(*step)))
+
+
+@attend.register_fake  # type: ignore[untyped-decorator]
+def _(*flat: Any) -> tuple[Tensor, ...]:
+    _, options, source, (query, *_) = _unpack(flat)
+    leading, (source_length, value_width) = query.shape[:-1], source.summed.shape[-2:]
+    context = query.new_empty((*leading, value_width), dtype=options.context_dtype)
+    weights = None
+    if options.weights_dtype is not None:
+        weights = query.new_empty((*leading, source_length), dtype=options.weights_dtype)
+    saved = query.new_empty((*leading, saved_row(source_length, value_width).width), dtype=torch.float32)
+    return _filled(Results(context, weights, saved))
+
+
+@_operator("attend_backward", f"{_STEP}, Tensor saved, Tensor? grad_context, Tensor? grad_weights, bool need_features")  # type: ignore[untyped-decorator]
+def attend_backward(*flat: Any) -> tuple[Tensor, ...]:
+    given = _unpack(flat)
+    *step, saved, grad_context, grad_weights, need_features = given.rest
+    upstream = Upstream(grad_context, grad_weights)
+    return _filled(given.load().backward(given.source, Step(*step), saved, upstream, need_features))
+
+
+@attend_backward.register_fake  # type: ignore[untyped-decorator]
+def _(*flat: Any) -> tuple[Tensor, ...]:
+    _, _, source, (query, features, *_, need_features) = _unpack(flat)
+    shape = (query.shape[0], query.shape[1] if query.dim() == 3 else 1, source.factor_row.width)
+    grad_features = features.new_empty(features.shape) if need_features else None
+    factors = query.new_empty(shape, dtype=torch.float32)
+    return _filled(StepGradients(query.new_empty(query.shape), grad_features, factors))
+
+
+@_operator("additive_gradients", "Tensor factors")  # type: ignore[untyped-decorator]
+def additive_gradients(*flat: Any) -> tuple[Tensor, ...]:
+    given = _unpack(flat)
+    keys, vector, feature_weight = _filled(given.load().additive_gradients(given.source, *given.rest))
+    return keys, vector.clone(), feature_weight.clone()  # views of one buffer, which an operator's may not be
+
+
+@additive_gradients.register_fake  # type: ignore[untyped-decorator]
+def _(*flat: Any) -> tuple[Tensor, ...]:
+    _, _, source, (factors,) = _unpack(flat)
+    keys = source.keys
+    feature_weight = None if source.feature_weight is None else factors.new_empty(source.feature_weight.shape)
+    return _filled(AdditiveGradients(keys.new_empty(keys.shape), factors.new_empty(keys.shape[-1]), feature_weight))
+
+
+class Compiled:
+    """An `interface.Backend`: the named one, reached through the operators."""
+
+    def __init__(self, name: str, options: Options) -> None:
+        self._has_weights = options.weights_dtype is not None
+        self._settings = (name, *options._replace(save=True))  # a graph's shapes cannot depend on a plan
+
+    def forward(self, source: Source, step: Step, slot: Tensor | None = None) -> Results:
+        context, weights, saved = attend(*self._settings, *source, *step, slot)
+        return Results(context, weights if self._has_weights else None, saved)
+
+    def backward(
+        self, source: Source, step: Step, saved: Tensor, upstream: Upstream, need_features: bool
+    ) -> StepGradients:
+        query, features, factors = attend_backward(
+            *self._settings, *source, *step, saved, *upstream, bool(need_features)
+        )
+        return StepGradients(query, features if need_features else None, factors)
+
+    def additive_gradients(self, source: Source, factors: Tensor) -> AdditiveGradients:
+        keys, vector, feature_weight = additive_gradients(*self._settings, *source, factors)
+        return AdditiveGradients(keys, vector, None if source.feature_weight is None else feature_weight)
+
+
+_ATTEND_ARGUMENTS = [argument.name for argument in torch.ops.attn_seq2seq.attend.default._schema.arguments]
+
+
+def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tensor]) -> None:
+    backend, options, source, (*step, _) = _unpack(inputs)
+    saved = Results(*output).saved
+    ctx.mark_non_differentiable(saved)
+    remember(ctx, Call(Compiled(backend, options), options), source, Step(*step), saved)
+
+
+def _gradients(ctx: Any, grad_context: Tensor | None, grad_weights: Tensor | None, _: Any) -> tuple[Any, ...]:
+    needs = dict(zip(_ATTEND_ARGUMENTS, ctx.needs_input_grad, strict=True))
+    upstream = Upstream(grad_context, None if ctx.call.options.weights_dtype is None else grad_weights)
+    found = gradients(ctx, upstream, Gradients(*(needs[name] for name in Gradients._fields)))._asdict()
+    return tuple(map(found.get, _ATTEND_ARGUMENTS))
+
+
+attend.register_autograd(_gradients, setup_context=_remember)

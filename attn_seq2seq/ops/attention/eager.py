@@ -1,0 +1,163 @@
+"""The eager backend, on torch ops. Nothing here is recorded by autograd.
+
+NaN in padding and rows with nothing kept both need extra passes. A CPU first tries without them, and looks at
+its small result: only if that is not finite does it go again, carefully. Elsewhere, looking would stall the
+stream, so `prepare` zeroes the padding once and every step is careful about the rest.
+
+No matmul's result is edited in place, since selective checkpointing may keep it.
+"""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from attn_seq2seq_kernels.interface import AdditiveGradients, Options, Results, Source, Step, StepGradients, Upstream
+from attn_seq2seq_kernels.rows import FactorParts, join_factors, saved_row
+
+from ..modes import cast, without_autocast
+from . import eager_additive, reference
+
+_NEGATIVE_INFINITY = torch.tensor(-math.inf, dtype=torch.float32, device="cpu")  # `where` is slower on a float
+
+
+def may_look(keys: Tensor) -> bool:
+    return keys.is_cpu and not torch.compiler.is_compiling()
+
+
+def prepare(source: Source) -> Source:
+    """Wide, with one mask. It can happen inside a checkpointed step, so it saves no tensor for backward."""
+    keep = reference.source_mask(source)
+    source = reference.widen_source(source).replace(lengths=None, keep_mask=keep)
+    if keep is None or may_look(source.keys):
+        return source
+    return source.replace(keys=_zeroed(source.keys, keep), values=_zeroed(source.values, keep))
+
+
+def _zeroed(tensor: Tensor | None, keep: Tensor) -> Any:
+    if tensor is None:
+        return None
+    copy = tensor.clone()
+    copy.detach().masked_fill_(~keep[..., None], 0)  # unseen by autograd: padding's gradient is zero anyway
+    return copy
+
+
+class Eager:
+    """An `interface.Backend`, for a source from `prepare`. It saves the weights."""
+
+    def __init__(self, options: Options) -> None:
+        self._options = options
+
+    def forward(self, source: Source, step: Step) -> Results:
+        options, single = self._options, step.query.dim() == 2
+        step, keep = reference.widen_step(step, source.keys.dtype), reference.kept_positions(source, step)
+        hopeful = keep is None or may_look(source.keys)
+        with without_autocast(source.keys.device.type):
+            if hopeful:
+                scores = self._scores(source, step)
+                weights = (scores if keep is None else torch.where(keep, scores, _NEGATIVE_INFINITY)).softmax(-1)
+                context = torch.bmm(weights, source.summed)
+            if keep is not None and not (hopeful and context.numel() and math.isfinite(context.sum())):
+                source = _without_padding(source, step, keep)
+                weights = reference.masked_softmax(self._scores(source, step), keep)
+                context = torch.bmm(weights, source.summed)
+        # Autograd forbids in-place edits of a view that a Function returns; detach makes it a tensor of its own.
+        context = cast(context.squeeze(1).detach() if single else context, options.context_dtype)
+        if options.weights_dtype is None:
+            return Results(context, None, weights)
+        # Backward keeps weights of its own, so that the caller may edit the result in place.
+        result = (weights.squeeze(1) if single else weights).to(options.weights_dtype, copy=options.save)
+        return Results(context, result, weights)
+
+    def _scores(self, source: Source, step: Step) -> Tensor:
+        if source.vector is None:
+            scores = torch.bmm(step.query, source.keys.mT)
+        else:
+            scores = eager_additive.scores(source, step, self._options.score)
+        return scores if self._options.scale == 1 else scores * self._options.scale
+
+    def backward(
+        self, source: Source, step: Step, saved: Tensor, upstream: Upstream, need_features: bool
+    ) -> StepGradients:
+        single, weights = step.query.dim() == 2, saved
+        step, keep = reference.widen_step(step, weights.dtype), reference.kept_positions(source, step)
+        grad_context, grad_weights = upstream
+        if grad_context is None:
+            grad_context = weights.new_zeros(*weights.shape[:2], source.summed.shape[2])
+        else:  # a stride-0 gradient, as from sum(), would send bmm down a slow path
+            grad_context = cast(grad_context.unsqueeze(1) if single else grad_context, weights.dtype).contiguous()
+        if grad_weights is not None:
+            grad_weights = cast(grad_weights.unsqueeze(1) if single else grad_weights, weights.dtype)
+            if keep is not None:
+                grad_weights = torch.where(keep, grad_weights, 0.0)
+        if keep is not None and step.features is not None:
+            step = step._replace(features=reference.zero_padding(step.features, keep))
+
+        hopeful, known = keep is None or may_look(source.keys), (step, weights, grad_context, grad_weights)
+        with without_autocast(source.keys.device.type):
+            if hopeful:
+                grad_scores, grad_query, grad_features = self._gradients(source, *known, need_features)
+            if keep is not None and not (hopeful and math.isfinite(grad_query.sum())):
+                source = _without_padding(source, step, keep)
+                grad_scores, grad_query, grad_features = self._gradients(source, *known, need_features)
+            factors = join_factors(FactorParts(step.query, grad_scores, grad_context, weights, step.features))
+        if single:
+            grad_query, grad_features = grad_query.squeeze(1), None if grad_features is None else grad_features[:, 0]
+        return StepGradients(grad_query, grad_features, factors)
+
+    def _gradients(
+        self,
+        source: Source,
+        step: Step,
+        weights: Tensor,
+        grad_context: Tensor,
+        grad_weights: Tensor | None,
+        need_features: bool,
+    ) -> tuple[Tensor, Tensor, Tensor | None]:
+        """Of the scores, the query and the features."""
+        total = torch.bmm(grad_context, source.summed.mT)
+        total = total if grad_weights is None else total + grad_weights
+        grad_scores = torch._softmax_backward_data(total, weights, -1, weights.dtype)
+        if self._options.scale != 1:
+            grad_scores.mul_(self._options.scale)
+        if source.vector is None:
+            return grad_scores, torch.bmm(grad_scores, source.keys), None
+        found = eager_additive.step_gradients(source, step, self._options.score, grad_scores, need_features)
+        return grad_scores, *found
+
+    def additive_gradients(self, source: Source, factors: Tensor) -> AdditiveGradients:
+        return eager_additive.shared_gradients(source, self._options.score, factors)
+
+
+def _without_padding(source: Source, step: Step, keep: Tensor) -> Source:
+    if step.keep_mask is None and not may_look(source.keys):
+        return source  # `prepare` has seen to it
+    keys, values = reference.zero_padding(source.keys, keep), reference.zero_padding(source.values, keep)
+    return source.replace(keys=keys, values=values)
+
+
+class Substitute:
+    """An `interface.Backend` that takes over from the kernels, on a source that was prepared for them."""
+
+    def __init__(self, options: Options) -> None:
+        self._eager = Eager(options)
+
+    def forward(self, source: Source, step: Step) -> Results:
+        context, weights, _ = self._eager.forward(prepare(source), step)
+        shape = (*context.shape[:-1], saved_row(source.keys.shape[1], context.shape[-1]).width)
+        # Only its shape is needed: the backward step that follows is the substitute's too, and recomputes.
+        return Results(context, weights, context.new_full(shape, math.nan, dtype=torch.float32))
+
+    def backward(
+        self, source: Source, step: Step, saved: Tensor, upstream: Upstream, need_features: bool
+    ) -> StepGradients:
+        source = prepare(source)
+        weights: Any = self._eager.forward(source, step).saved
+        found = self._eager.backward(source, step, weights, upstream, need_features)
+        features = None if step.features is None else cast(found.features, step.features.dtype)
+        return StepGradients(cast(found.query, step.query.dtype), features, found.factors)
+
+    def additive_gradients(self, source: Source, factors: Tensor) -> AdditiveGradients:
+        found = self._eager.additive_gradients(prepare(source), factors)
+        return found._replace(keys=cast(found.keys, source.keys.dtype))

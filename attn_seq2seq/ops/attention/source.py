@@ -1,0 +1,61 @@
+"""A batch of sources, and what each backend wants of it."""
+
+import torch
+from torch import Tensor
+
+from attn_seq2seq_kernels.interface import Backend, Options, Source
+
+from .. import backends
+from ..modes import cast
+from . import eager
+
+_MATMUL_QUERIES = 16  # with more dot queries per source than this, matmuls beat a program per query
+
+
+def swap_batch_and_positions(source: Source) -> Source:
+    values = None if source.values is None else source.values.transpose(0, 1)
+    return source.replace(keys=source.keys.transpose(0, 1), values=values)
+
+
+def select(source: Source, index: slice | Tensor) -> Source:
+    """Some sources of a batch-first batch."""
+    return source.replace(
+        keys=source.keys[index],
+        values=None if source.values is None else source.values[index],
+        lengths=None if source.lengths is None else source.lengths[index],
+        keep_mask=None if source.keep_mask is None else source.keep_mask[index],
+    )
+
+
+def choose_backend(requested: str, source: Source, dtype: torch.dtype, query: Tensor) -> str:
+    """A name as `backends.choose` gives it."""
+    keys, values = source.keys, source.summed
+    name = backends.choose(requested, keys.device, dtype, max(keys.shape[-1], values.shape[-1]), source.feature_width)
+    if any(tensor is not None and tensor.numel() == 0 for tensor in (query, keys, values, source.feature_weight)):
+        return "eager"  # there is nothing to launch
+    if name == "auto" and source.vector is None and query.dim() == 3 and query.shape[1] > _MATMUL_QUERIES:
+        return "eager"
+    return name
+
+
+def prepare(source: Source, backend: str | None, dtype: torch.dtype) -> Source:
+    """For a backend, or for the reference if None. It can happen inside a checkpointed step, so it saves nothing."""
+    if source.vector is not None:
+        source = source.replace(
+            vector=(source.vector if source.vector.dim() == 1 else source.vector.squeeze(0)).contiguous(),
+            feature_weight=None if source.feature_weight is None else source.feature_weight.contiguous(),
+        )
+    if backend is None:
+        return source
+    if backend == "eager":
+        return eager.prepare(source)
+    return source.replace(keys=cast(source.keys, dtype), values=cast(source.values, dtype))
+
+
+def load_backend(name: str, device: torch.device, options: Options) -> Backend:
+    if name == "eager":
+        return eager.Eager(options)
+    backend: Backend = backends.load(
+        name, device, "attention", lambda kernels: kernels.Attention(options), eager.Substitute(options)
+    )
+    return backend

@@ -1,0 +1,60 @@
+"""A cell's gates as `torch.library` operators, which is how they enter a `torch.compile` graph."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.library import custom_op
+
+from attn_seq2seq_kernels.interface import Gates
+
+from ..deferred import send
+from .affine import Factors
+
+
+def define_operators(name: str, load: Callable[[str, torch.device], Gates]) -> Any:
+    """The forward operator. It takes `inputs` only to send it to the slot."""
+
+    @custom_op(f"attn_seq2seq::{name}_gates", mutates_args=())
+    def gates(
+        backend: str,
+        from_input: Tensor,
+        from_hidden: Tensor,
+        state: list[Tensor],
+        inputs: Tensor | None,
+        slot: Tensor | None,
+    ) -> list[Tensor]:
+        found = load(backend, from_input.device).forward(from_input, from_hidden, tuple(state))
+        return [part.contiguous() for part in found]
+
+    @gates.register_fake
+    def _(backend: str, from_input: Tensor, from_hidden: Tensor, state: list[Tensor], *_: Any) -> list[Tensor]:
+        return [part.new_empty(part.shape) for part in state]
+
+    @custom_op(f"attn_seq2seq::{name}_gates_backward", mutates_args=())
+    def gates_backward(
+        backend: str, from_input: Tensor, from_hidden: Tensor, state: list[Tensor], upstream: list[Tensor]
+    ) -> list[Tensor]:
+        found = load(backend, from_input.device).backward(from_input, from_hidden, tuple(state), tuple(upstream))
+        return [part.contiguous() for part in (found.from_input, found.from_hidden, *found.state)]
+
+    @gates_backward.register_fake
+    def _(backend: str, from_input: Tensor, from_hidden: Tensor, state: list[Tensor], _: Any) -> list[Tensor]:
+        return [part.new_empty(part.shape) for part in (from_input, from_hidden, *state)]
+
+    def remember(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        ctx.backend, from_input, from_hidden, state, step_inputs, slot = inputs
+        ctx.defers = slot is not None
+        ctx.save_for_backward(from_input, from_hidden, step_inputs, *state)
+
+    def gradients(ctx: Any, upstream: list[Tensor]) -> tuple[Any, ...]:
+        from_input, from_hidden, inputs, *state = ctx.saved_tensors
+        grad_from_input, grad_from_hidden, *grad_state = gates_backward(
+            ctx.backend, from_input, from_hidden, state, upstream
+        )
+        slot = send(Factors(grad_from_hidden, state[0], grad_from_input, inputs), from_hidden) if ctx.defers else None
+        return None, grad_from_input, grad_from_hidden, grad_state, None, slot
+
+    gates.register_autograd(gradients, setup_context=remember)
+    return gates

@@ -1,0 +1,153 @@
+"""One step of any recurrent cell, whose weight gradients wait for the end of the loop."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from attn_seq2seq_kernels.interface import Gates, State
+
+from .. import backends
+from ..deferred import Loop, PerLoop, Slots, send
+from ..modes import (
+    backward_needs_plain_ops,
+    cast,
+    direct_apply,
+    is_traced,
+    needs_plain_ops,
+    plain_gradients,
+    without_autocast,
+)
+from .affine import Factors, Weights, project
+from .compiled import define_operators
+
+Formula = Callable[[Tensor, Tensor, State], State]
+
+
+class Cell(NamedTuple):
+    name: str  # also that of its module among the kernels
+    formula: Formula  # the gates, in plain PyTorch
+    eager: Gates
+    operator: Any
+
+
+def define_cell(name: str, formula: Formula, eager: Gates) -> Cell:
+    return Cell(name, formula, eager, define_operators(name, functools.partial(_load, name, eager)))
+
+
+def _load(name: str, eager: Gates, backend: str, device: torch.device) -> Gates:
+    return eager if backend == "eager" else backends.load(backend, device, name, lambda kernels: kernels, eager)
+
+
+class _Inputs(NamedTuple):
+    """The node's tensors before the state; or a gradient, or whether one is needed, for each."""
+
+    slot: Any
+    inputs: Any
+    projected: Any
+    weight_hh: Any = None
+    bias_hh: Any = None
+    weight_ih: Any = None
+    bias_ih: Any = None
+
+
+_STATE_START = len(_Inputs._fields)
+_NO_GRADIENTS = Weights(None, None, None, None)
+
+
+class CellStep(torch.autograd.Function):
+    """After the cell and its gates, it takes `_Inputs` and the state."""
+
+    @staticmethod
+    def forward(ctx: Any, cell: Cell, gates: Gates, _slot: Any, inputs: Any, projected: Any, *rest: Any) -> State:
+        weights, state = Weights(*rest[: len(Weights._fields)]), rest[len(Weights._fields) :]
+        from_input, from_hidden = project(weights, state[0], inputs, projected)
+        ctx.cell, ctx.gates = cell, gates
+        ctx.save_for_backward(from_input, from_hidden, inputs, projected, *rest)
+        return gates.forward(from_input, from_hidden, state)
+
+    @staticmethod
+    def backward(ctx: Any, *upstream: Any) -> tuple[Tensor | None, ...]:
+        from_input, from_hidden, *tensors = ctx.saved_tensors
+        given, state = _Inputs(None, *tensors[: _STATE_START - 1]), tuple(tensors[_STATE_START - 1 :])
+        _, _, *wanted = ctx.needs_input_grad
+        needs, need_hidden = _Inputs(*wanted[:_STATE_START]), wanted[_STATE_START]
+        with without_autocast(from_hidden.device.type):
+            if backward_needs_plain_ops(upstream[0]):
+                return None, None, None, *plain_gradients(functools.partial(_plain_step, ctx.cell), tensors, upstream)
+            found = ctx.gates.backward(from_input, from_hidden, state, upstream)
+            grad_hidden, *grad_others = found.state
+            grad_hidden = grad_hidden.addmm_(found.from_hidden, given.weight_hh) if need_hidden else None
+            grad_inputs = torch.mm(found.from_input, given.weight_ih) if needs.inputs else None
+            factors, slot = Factors(found.from_hidden, state[0], found.from_input, given.inputs), None
+            if needs.slot:
+                slot, grad_weights = send(factors, from_hidden), _NO_GRADIENTS
+            else:
+                grad_weights = Factors.finish([factors], [getattr(needs, name) for name in Weights._fields])
+        grads = _Inputs(slot, grad_inputs, found.from_input if needs.projected else None, *grad_weights)
+        return None, None, *grads, grad_hidden, *grad_others
+
+
+_apply = direct_apply(CellStep)
+
+
+def _plain_step(cell: Cell, inputs: Tensor | None, projected: Tensor | None, *rest: Any) -> State:
+    weights, state = Weights(*rest[: len(Weights._fields)]), rest[len(Weights._fields) :]
+    return cell.formula(*project(weights, state[0], inputs, projected), state)
+
+
+class _Prepared:
+    def __init__(self, weights: Weights, autocast: torch.dtype | None, loop: Loop | None) -> None:
+        self.autocast = autocast
+        self.weights = weights if autocast is None else Weights(*[cast(weight, autocast) for weight in weights])
+        self.slots = Slots(self.weights, loop)
+        self.gates: Gates | None = None
+
+
+class CellLoop:
+    """One layer's weights, for the length of one loop."""
+
+    def __init__(self, cell: Cell, weights: Weights, backend: str) -> None:
+        self._cell, self._weights, self._backend = cell, weights, backends.check_name(backend)
+        self._per_loop: PerLoop[_Prepared] = PerLoop(f"{cell.name.upper()} step", weights._asdict())
+
+    def step(self, state: State, inputs: Tensor | None, projected: Tensor | None = None) -> State:
+        """The new state, each part (..., H). The gates get `inputs @ weight_ih.T`, `projected`, or their sum."""
+        hidden = state[0]
+        if hidden.dim() != 2:
+            inputs, projected = [None if part is None else part.flatten(0, -2) for part in (inputs, projected)]
+            flat = self.step(tuple([part.flatten(0, -2) for part in state]), inputs, projected)
+            return tuple([part.view(hidden.shape) for part in flat])
+        traced = is_traced()
+        prepared = self._per_loop.get_traced(self._prepare) if traced else self._per_loop.get(self._prepare)
+        weights, autocast = prepared.weights, prepared.autocast
+        if autocast is not None:
+            state = tuple([cast(part, autocast) for part in state])
+            inputs, projected = cast(inputs, autocast), cast(projected, autocast)
+        if traced:
+            return self._step_traced(prepared, state, inputs, projected)
+        if prepared.gates is None:
+            prepared.gates = _load(self._cell.name, self._cell.eager, self._choose(weights), hidden.device)
+        gates = prepared.gates if hidden.numel() else self._cell.eager
+        if not torch.is_grad_enabled():
+            return gates.forward(*project(weights, state[0], inputs, projected), state)
+        return _apply(self._cell, gates, prepared.slots.take(), inputs, projected, *weights, *state)  # type: ignore[no-any-return]
+
+    def _prepare(self, autocast: torch.dtype | None, loop: Loop | None) -> _Prepared:
+        return _Prepared(self._weights, autocast, loop)
+
+    def _choose(self, weights: Weights) -> str:
+        return backends.choose(self._backend, weights.weight_hh.device, weights.weight_hh.dtype)
+
+    def _step_traced(self, prepared: _Prepared, state: State, inputs: Tensor | None, projected: Any) -> State:
+        weights = prepared.weights
+        backend = "eager" if needs_plain_ops() else self._choose(weights)
+        if backend == "eager":
+            return _plain_step(self._cell, inputs, projected, *weights, *state)
+        slot = prepared.slots.take()
+        if slot is not None:  # their gradients go by way of the slot
+            weights = Weights(*[None if weight is None else weight.detach() for weight in weights])
+        from_input, from_hidden = project(weights, state[0], inputs, projected)
+        return tuple(self._cell.operator(backend, from_input, from_hidden, list(state), inputs, slot))
