@@ -58,7 +58,7 @@ SWEEP = [Shape(f"sweep_{source}", 16, source, 512, 512, 10) for source in (50, 1
 
 _BOTH = (True, False)
 _BF16 = torch.bfloat16
-_HOST = Work("host", "dot", TINY, True)
+_HOST = [Work("host", "dot", TINY, training) for training in _BOTH]
 _TRANSLATOR = Work("translator", "dot", SENTENCE, True)
 
 HEADLINE = [
@@ -87,7 +87,7 @@ GPU = [
     Work("beam", "additive", TRANSLATION, False),
     Work("model", "dot", TEXTBOOK, False),
     *(Work("loop", "dot", shape, True, _BF16) for shape in SWEEP),
-    _HOST,
+    *_HOST,
 ]
 
 # Smaller: nothing past the GPU's cache, and bf16 only without large matmuls, which many CPUs emulate.
@@ -96,7 +96,7 @@ CPU = [
     Work("stateless", "dot", TRANSLATION, True),
     Work("loop", "additive", NARROW_KEYS, True),
     *(Work("model", "dot", shape, True) for shape in (SMALL_BATCH, LARGE_BATCH, TEXTBOOK)),
-    _HOST,
+    *_HOST,
     _TRANSLATOR,
     Work("loop", "dot", TRANSLATION, True, _BF16),
     Work("loop", "additive", TRANSLATION, True),
@@ -122,6 +122,6 @@ QUICK = [
     Work("decoder", "location", _SMALL, True, compiled=False),
     Work("beam", "additive", _SMALL, False, compiled=False),
     Work("model", "dot", TEXTBOOK, True, compiled=False),
-    _HOST,
+    *_HOST,
     _TRANSLATOR,
 ]

@@ -64,4 +64,5 @@ def call_gru(gru: nn.Module, input: Tensor, hidden: Tensor) -> Tensor:
         _, state = gru(rows.unsqueeze(1 if gru.batch_first else 0), state.unsqueeze(0))
     else:
         state = gru(rows, state)
-    return state.reshape(hidden.shape)
+    new_hidden: Tensor = state.reshape(hidden.shape)
+    return new_hidden

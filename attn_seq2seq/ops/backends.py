@@ -41,11 +41,13 @@ def choose(requested: str, device: torch.device, dtype: torch.dtype, width: int 
     return requested
 
 
-def load(name: str, device: torch.device, module: str, make: Callable[[Any], Any], substitute: Any) -> Any:
+def load(
+    name: str, device: torch.device, module: str, make: Callable[[Any], Any], substitute: Callable[[], Any]
+) -> Any:
     """`make(that module of the kernels)` for a name from `choose`, other than "eager"."""
     if name != "auto":
         return make(_kernels(module))
-    return substitute if obstacle(device) else _Guarded(device, make(_kernels(module)), substitute)
+    return substitute() if obstacle(device) else _Guarded(device, make(_kernels(module)), substitute)
 
 
 class _Guarded:
@@ -54,7 +56,7 @@ class _Guarded:
     A kernel compiles at its first use, which can be in the middle of a loop or of a backward pass.
     """
 
-    def __init__(self, device: torch.device, kernels: Any, substitute: Any) -> None:
+    def __init__(self, device: torch.device, kernels: Any, substitute: Callable[[], Any]) -> None:
         self._parts = device, kernels, substitute
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
@@ -67,7 +69,7 @@ class _Guarded:
                     return method(*arguments)
                 except KernelError as error:
                     _give_up(device, str(error))
-            return getattr(substitute, name)(*arguments)
+            return getattr(substitute(), name)(*arguments)
 
         setattr(self, name, guarded)
         return guarded

@@ -1,11 +1,11 @@
 """What a loop does once: preparing the tensors that its steps share, and forming their gradients.
 
 A step's share of such a gradient is a product of thin *factors*. Instead of multiplying them out, the step takes a
-*slot* as an input and sends its factors back as that slot's gradient. The one autograd node that made the slots
-receives the factors of many steps, and multiplies once.
+*slot* as an input: an empty tensor, made from the shared tensors by one autograd node for many steps. Autograd
+therefore runs that node after those steps, and it multiplies their factors once.
 
-A slot and its gradient are empty tensors, and the factors ride on the gradient, so each step may send any shape.
-They travel through autograd and not through a log, so `retain_graph` and `autograd.grad` stay right.
+The factors wait on the node under the number of the backward pass that left them, and are dropped when that pass
+ends. So `retain_graph`, `autograd.grad` and a pass that fails leave nothing stale.
 """
 
 import itertools
@@ -23,26 +23,42 @@ Prepared = TypeVar("Prepared")
 
 
 class Factors(Protocol):
-    @staticmethod
-    def finish(steps: list[Any], needs: Sequence[bool]) -> Sequence[Tensor | None]:
-        """The shared tensors' gradients, from the factors of those steps that were used."""
+    """What the steps of one slot have left in one backward pass."""
+
+    def finish(self, needs: Sequence[bool]) -> Sequence[Tensor | None]:
+        """The shared tensors' gradients."""
 
 
-def send(factors: Factors, like: Tensor) -> Tensor:
-    """The gradient of a slot."""
-    if torch.compiler.is_dynamo_compiling():  # compiled autograd, which would drop the attribute
-        return torch.compiler.disable(send)(factors, like)  # type: ignore[no-any-return]
-    carrier = like.new_empty(size=(0,))
-    carrier.factors = factors  # type: ignore[attr-defined]
-    return carrier
+def collector_of(slot: Tensor | None) -> Any:
+    """The node that made a slot. None also if a compiler has cut the graph between the two: then nothing can wait."""
+    node = None if slot is None else slot.grad_fn
+    return node if hasattr(node, "passes") else None
 
 
-def _finish(carriers: Sequence[Any], needs: Sequence[bool]) -> Sequence[Tensor | None]:
-    if not carriers:
-        return (None,) * len(needs)
-    with without_autocast(carriers[0].device.type):
-        steps = [carrier.factors for carrier in carriers]
-        return steps[0].finish(steps, needs)  # type: ignore[no-any-return]
+def factors_of(node: Any, start: Callable[..., Factors], *arguments: Any) -> Any:
+    """This pass's factors on a collector. The first step to ask gets `start(*arguments)`."""
+    if torch.compiler.is_dynamo_compiling():  # compiled autograd
+        return torch.compiler.disable(factors_of)(node, start, *arguments)
+    passes, number = node.passes, torch._C._current_graph_task_id()
+    factors = passes.get(number)
+    if factors is None:
+        factors = passes[number] = start(*arguments)
+        if number >= 0:  # the node does not run in a pass that wants only other gradients
+            torch.autograd.Variable._execution_engine.queue_callback(lambda: passes.pop(number, None))
+    return factors
+
+
+def _open(node: Any, like: Tensor) -> None:
+    node.set_materialize_grads(False)
+    node.passes, node.device_type = {}, like.device.type
+
+
+def _finish(node: Any, needs: Sequence[bool]) -> Sequence[Tensor | None]:
+    if torch.compiler.is_dynamo_compiling():
+        return torch.compiler.disable(_finish)(node, needs)  # type: ignore[no-any-return]
+    factors: Factors | None = node.passes.pop(torch._C._current_graph_task_id(), None)
+    with without_autocast(node.device_type):
+        return (None,) * len(needs) if factors is None else factors.finish(needs)
 
 
 class Loop:
@@ -57,61 +73,60 @@ class Slots:
     def __init__(self, shared: Sequence[Tensor | None], loop: Loop | None) -> None:
         wanted = torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in shared)
         self._shared, self._loop = shared, loop if wanted else None
-        self._free: list[Tensor] = []
+        self._slot: Tensor | None = None
+        self._steps_left = 0
 
     def take(self) -> Tensor | None:
-        if not self._free and self._loop is not None:
+        if self._steps_left <= 0 and self._loop is not None:
             if torch.compiler.is_compiling():
                 present = [tensor is not None for tensor in self._shared]
-                self._free = list(_compiled_slots([tensor for tensor in self._shared if tensor is not None], present))
-            elif not in_backward():  # where a checkpointed step is running again, and must add no op
-                self._free = list(_collect(self._loop, *self._shared))
-        return self._free.pop() if self._free else None
+                self._slot = _compiled_slot([tensor for tensor in self._shared if tensor is not None], present)
+            elif in_backward():  # a checkpointed step is running again, and must add no op
+                return None
+            else:
+                self._slot = _collect(self._loop, *self._shared)
+            self._steps_left = STEPS_PER_NODE
+        self._steps_left -= 1
+        return self._slot
 
 
 class CollectFactors(torch.autograd.Function):
     # It saves no tensors: a checkpointed step would not save them again, and a second backward pass would fail.
 
     @staticmethod
-    def forward(ctx: Any, loop: Loop, *shared: Any) -> tuple[Tensor, ...]:
-        ctx.set_materialize_grads(False)
+    def forward(ctx: Any, loop: Loop, *shared: Any) -> Tensor:
+        _open(ctx, shared[0])
         ctx.loop = loop
-        return shared[0].new_empty(STEPS_PER_NODE, 0).unbind()  # type: ignore[no-any-return]
+        return shared[0].new_empty(0)  # type: ignore[no-any-return]
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, *_: Any) -> tuple[Tensor | None, ...]:
         ctx.loop.ended = True
-        return None, *_finish([grad for grad in grads if grad is not None], ctx.needs_input_grad[1:])
+        return None, *_finish(ctx, ctx.needs_input_grad[1:])
 
 
 _collect = direct_apply(CollectFactors)
 
 
-@torch.library.custom_op("attn_seq2seq::slots", mutates_args=())
-def _compiled_slots(shared: list[Tensor], present: list[bool]) -> list[Tensor]:
+@torch.library.custom_op("attn_seq2seq::slot", mutates_args=())
+def _compiled_slot(shared: list[Tensor], present: list[bool]) -> Tensor:
     """`CollectFactors` for a compiled graph. `present` says which of the shared tensors are not None."""
-    return _empty_slots(shared, present)  # type: ignore[no-any-return]
+    return shared[0].new_empty(0)
 
 
-@_compiled_slots.register_fake
-def _empty_slots(shared: list[Tensor], present: list[bool]) -> list[Tensor]:
-    return [shared[0].new_empty(0) for _ in range(STEPS_PER_NODE)]
-
-
-def _remember_present(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-    ctx.set_materialize_grads(False)
+def _open_compiled(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    _open(ctx, output)
     _, ctx.present = inputs
 
 
-def _compiled_gradients(ctx: Any, grads: list[Tensor | None]) -> tuple[Any, None]:
+def _finish_compiled(ctx: Any, _: Any) -> tuple[Any, None]:
     needs = iter(ctx.needs_input_grad[0])
-    # A spare slot that leaves the graph is never used, but the compiler gives it a gradient all the same.
-    carriers = [grad for grad in grads if hasattr(grad, "factors")]
-    found = _finish(carriers, [present and next(needs) for present in ctx.present])
+    found = _finish(ctx, [present and next(needs) for present in ctx.present])
     return list(itertools.compress(found, ctx.present)), None
 
 
-_compiled_slots.register_autograd(_compiled_gradients, setup_context=_remember_present)
+_compiled_slot.register_fake(lambda shared, present: shared[0].new_empty(0))
+_compiled_slot.register_autograd(_finish_compiled, setup_context=_open_compiled)
 
 
 class PerLoop(Generic[Prepared]):
@@ -128,7 +143,7 @@ class PerLoop(Generic[Prepared]):
         self._autocast_type = None if first.dtype == torch.float64 or first.is_meta else first.device.type
         self._gpu = first.device.index if first.is_cuda and torch.cuda.is_available() else None
         self._cache: dict[object, Prepared] = {}
-        self._state: list[tuple[int, bool, int]] | None = None
+        self._state: list[int] | None = None
         self._loop = Loop()
         self._graph, self._watched = None, []
         if torch.compiler.is_dynamo_compiling():
@@ -142,7 +157,9 @@ class PerLoop(Generic[Prepared]):
 
     def get(self, prepare: Callable[[torch.dtype | None, Loop | None], Prepared]) -> Prepared:
         """The result of `prepare(autocast's dtype, the loop)`."""
-        state = [(tensor._version, tensor.requires_grad, tensor.data_ptr()) for tensor in self._watched]
+        state: list[int] = []
+        for tensor in self._watched:
+            state += tensor._version, tensor.requires_grad, tensor.data_ptr()
         if state != self._state or (self._loop.ended and not in_backward()):
             self._start_again(state)
         autocast = self._autocast()
@@ -170,7 +187,7 @@ class PerLoop(Generic[Prepared]):
         kind = self._autocast_type
         return torch.get_autocast_dtype(kind) if kind and torch.is_autocast_enabled(kind) else None
 
-    def _start_again(self, state: list[tuple[int, bool, int]]) -> None:
+    def _start_again(self, state: list[int]) -> None:
         for tensor, version in zip(self._watched, self._versions, strict=True):
             if tensor._version != version:
                 name = next(name for name, given in self._tensors.items() if given is tensor)
@@ -203,6 +220,8 @@ def join(factors: list[Tensor], dim: int) -> Tensor:
 
 
 def outer_sum(left: Tensor, right: Tensor) -> Tensor:
-    """Sum over rows of left[row] (x) right[row], for (..., rows, M) and (..., rows, N)."""
+    """Sum over rows of left[row] (x) right[row], for (rows, M) and (rows, N), or a batch of them."""
     # A matmul with inner size 1 is slow on a CPU, and on CUDA goes through Triton, which may be what is missing.
-    return left.mT * right if left.shape[-2] == 1 else left.mT @ right
+    if left.shape[-2] == 1:
+        return left.mT * right
+    return torch.bmm(left.mT, right) if left.dim() == 3 else torch.mm(left.T, right)

@@ -9,13 +9,15 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 _NO_CHANGE = contextlib.nullcontext()
+_transforms_are_active = torch._C._are_functorch_transforms_active
+_is_batched = torch._C._functorch.is_legacy_batchedtensor
 
 
 def needs_plain_ops() -> bool:
     """True under torch.func, forward-mode AD, export and jit.trace, which must see through the computation."""
     # The first two have no public query, and on torch 2.11 `is_exporting()` is also true under torch.compile.
     return (
-        torch._C._are_functorch_transforms_active()
+        _transforms_are_active()
         or forward_ad._current_level >= 0
         or (torch.compiler.is_exporting() and getattr(torch.compiler, "_is_exporting_flag", True))
         or torch.jit.is_tracing()  # type: ignore[attr-defined,no-untyped-call]
@@ -26,7 +28,7 @@ def is_traced() -> bool:
     """True under torch.compile, or if `needs_plain_ops`. Every step asks, so it is spelt out."""
     return (
         torch.compiler.is_compiling()  # as it is under export
-        or torch._C._are_functorch_transforms_active()
+        or _transforms_are_active()
         or forward_ad._current_level >= 0
         or torch._C._is_tracing()
     )
@@ -35,9 +37,7 @@ def is_traced() -> bool:
 def backward_needs_plain_ops(upstream: Tensor) -> bool:
     """True in a backward pass that is itself differentiated (`create_graph`) or batched (`is_grads_batched`)."""
     return not torch.compiler.is_compiling() and (
-        torch.is_grad_enabled()
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._functorch.is_legacy_batchedtensor(upstream)
+        torch.is_grad_enabled() or _transforms_are_active() or _is_batched(upstream)
     )
 
 
@@ -66,7 +66,11 @@ def in_backward() -> bool:
 
 
 def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
-    """`function.apply` without its Python wrapper, which serves only the modes of `needs_plain_ops`."""
+    """`function.apply` without its Python wrapper, which serves only the modes of `needs_plain_ops`.
+
+    Its backward loses a wrapper too, which only looks that method up at every call.
+    """
+    function._backward_cls.apply = function.backward
     return super(torch.autograd.Function, function).apply  # type: ignore[misc,no-any-return]
 
 

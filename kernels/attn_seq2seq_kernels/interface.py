@@ -87,19 +87,17 @@ class AdditiveGradients(NamedTuple):
 
 
 class Backend(Protocol):
-    """Attention on one kind of processor. An instance holds no tensors.
+    """Attention on one kind of processor, made from (a source, the options).
 
-    Every `forward` of one instance gets the same shapes, strides and dtypes, so it may plan once. `backward` may get
-    others, since hooks can replace saved tensors.
+    Every `forward` of one instance gets a step of the same shapes, strides and dtypes, so it may plan once. Its
+    `backward` steps have the same shapes too, but hooks may have changed the rest.
     """
 
-    def forward(self, source: Source, step: Step) -> Results: ...
+    def forward(self, step: Step) -> Results: ...
 
-    def backward(
-        self, source: Source, step: Step, saved: Tensor, upstream: Upstream, need_features: bool
-    ) -> StepGradients: ...
+    def backward(self, step: Step, saved: Tensor, upstream: Upstream, need_features: bool) -> StepGradients: ...
 
-    def additive_gradients(self, source: Source, factors: Tensor) -> AdditiveGradients:
+    def additive_gradients(self, factors: Tensor) -> AdditiveGradients:
         """From the factors (B, steps, width) of many steps."""
 
 

@@ -75,4 +75,5 @@ def split_factors(factors: Tensor, row: FactorRow, feature_width: int) -> Factor
 def stack_halves(factors: Tensor, row: FactorRow) -> tuple[Tensor, Tensor]:
     """(per position, per column), with two rows for each query. For a dot score whose keys are the values."""
     halves = factors.reshape(factors.shape[0], 2 * factors.shape[1], row.grad_context)
-    return halves[..., row.grad_scores :], halves[..., : row.grad_scores]
+    per_column, per_position = halves.split_with_sizes((row.grad_scores, row.grad_context - row.grad_scores), -1)
+    return per_position, per_column

@@ -13,10 +13,19 @@ from attn_seq2seq.nn import GRUStep
 from machine import DEVICE
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(weight_norm|quantiz).*")
+
+
+def settled(layer):
+    """In training, each call would iterate further, and the plain decoder makes more calls."""
+    (hook,) = layer._forward_pre_hooks.values()
+    hook.compute_weight(layer, do_power_iteration=True)
+    layer.eval()
+
+
 REWEIGHTINGS = {
     "prune": lambda layer, name: prune.l1_unstructured(layer, name, 0.3),
     "weight_norm": nn.utils.weight_norm,
-    "spectral_norm": lambda layer, name: nn.utils.spectral_norm(layer, name).eval(),  # no iteration at each call
+    "spectral_norm": lambda layer, name: settled(nn.utils.spectral_norm(layer, name)),
     "parametrization": parametrizations.weight_norm,
 }
 LAYERS = [f"attention.{name}.weight" for name in ("key", "query", "energy", "feature", "convolution")]

@@ -146,7 +146,7 @@ def test_opcheck(score):
 def test_opcheck_of_the_gru():
     *gates, hidden = [torch.randn(2, width, device=DEVICE, requires_grad=True) for width in (9, 9, 3)]
     with running_kernels():
-        torch.library.opcheck(OPS.gru_gates, ("triton", *gates, [hidden], None, None))
+        torch.library.opcheck(OPS.gru_gates, ("triton", *gates, [hidden], *[None] * 6))
         *gates, hidden = [tensor.detach() for tensor in (*gates, hidden)]
         torch.library.opcheck(OPS.gru_gates_backward, ("triton", *gates, [hidden], [hidden]))
 

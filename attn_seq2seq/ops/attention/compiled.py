@@ -22,8 +22,9 @@ from attn_seq2seq_kernels.interface import (
 )
 from attn_seq2seq_kernels.rows import saved_row
 
-from .autograd import Gradients, gradients, remember
-from .factors import Call
+from ..deferred import collector_of
+from .autograd import Gradients, remember, step_gradients, whole_gradients
+from .factors import Call, SharedGradients
 from .source import load_backend
 
 
@@ -36,7 +37,7 @@ class _Arguments(NamedTuple):
     rest: tuple[Any, ...]
 
     def load(self) -> Backend:
-        return load_backend(self.backend, self.source.keys.device, self.options)
+        return load_backend(self.backend, self.source, self.options)
 
 
 _OPTIONS_END = 1 + len(Options._fields)
@@ -66,7 +67,7 @@ def _filled(results: tuple[Any, ...]) -> tuple[Tensor, ...]:
 def attend(*flat: Any) -> tuple[Tensor, ...]:
     given = _unpack(flat)
     *step, _ = given.rest
-    return _filled(given.load().forward(given.source, Step(*step)))
+    return _filled(given.load().forward(Step(*step)))
 
 
 @attend.register_fake  # type: ignore[untyped-decorator]
@@ -86,7 +87,7 @@ def attend_backward(*flat: Any) -> tuple[Tensor, ...]:
     given = _unpack(flat)
     *step, saved, grad_context, grad_weights, need_features = given.rest
     upstream = Upstream(grad_context, grad_weights)
-    return _filled(given.load().backward(given.source, Step(*step), saved, upstream, need_features))
+    return _filled(given.load().backward(Step(*step), saved, upstream, need_features))
 
 
 @attend_backward.register_fake  # type: ignore[untyped-decorator]
@@ -101,7 +102,7 @@ def _(*flat: Any) -> tuple[Tensor, ...]:
 @_operator("additive_gradients", "Tensor factors")  # type: ignore[untyped-decorator]
 def additive_gradients(*flat: Any) -> tuple[Tensor, ...]:
     given = _unpack(flat)
-    keys, vector, feature_weight = _filled(given.load().additive_gradients(given.source, *given.rest))
+    keys, vector, feature_weight = _filled(given.load().additive_gradients(*given.rest))
     return keys, vector.clone(), feature_weight.clone()  # views of one buffer, which an operator's may not be
 
 
@@ -116,42 +117,44 @@ def _(*flat: Any) -> tuple[Tensor, ...]:
 class Compiled:
     """An `interface.Backend`: the named one, reached through the operators."""
 
-    def __init__(self, name: str, options: Options) -> None:
-        self._has_weights = options.weights_dtype is not None
-        self._settings = (name, *options._replace(save=True))  # a graph's shapes cannot depend on a plan
+    def __init__(self, name: str, source: Source, options: Options) -> None:
+        self._has_weights, self._has_features = options.weights_dtype is not None, source.feature_weight is not None
+        self._leading = (name, *options._replace(save=True), *source)  # a graph's shapes cannot depend on a plan
 
-    def forward(self, source: Source, step: Step, slot: Tensor | None = None) -> Results:
-        context, weights, saved = attend(*self._settings, *source, *step, slot)
+    def forward(self, step: Step, slot: Tensor | None = None) -> Results:
+        context, weights, saved = attend(*self._leading, *step, slot)
         return Results(context, weights if self._has_weights else None, saved)
 
-    def backward(
-        self, source: Source, step: Step, saved: Tensor, upstream: Upstream, need_features: bool
-    ) -> StepGradients:
-        query, features, factors = attend_backward(
-            *self._settings, *source, *step, saved, *upstream, bool(need_features)
-        )
+    def backward(self, step: Step, saved: Tensor, upstream: Upstream, need_features: bool) -> StepGradients:
+        query, features, factors = attend_backward(*self._leading, *step, saved, *upstream, bool(need_features))
         return StepGradients(query, features if need_features else None, factors)
 
-    def additive_gradients(self, source: Source, factors: Tensor) -> AdditiveGradients:
-        keys, vector, feature_weight = additive_gradients(*self._settings, *source, factors)
-        return AdditiveGradients(keys, vector, None if source.feature_weight is None else feature_weight)
+    def additive_gradients(self, factors: Tensor) -> AdditiveGradients:
+        keys, vector, feature_weight = additive_gradients(*self._leading, factors)
+        return AdditiveGradients(keys, vector, feature_weight if self._has_features else None)
 
 
 _ATTEND_ARGUMENTS = [argument.name for argument in torch.ops.attn_seq2seq.attend.default._schema.arguments]
 
 
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tensor]) -> None:
-    backend, options, source, (*step, _) = _unpack(inputs)
+    backend, options, source, (*step, slot) = _unpack(inputs)
     saved = Results(*output).saved
     ctx.mark_non_differentiable(saved)
-    remember(ctx, Call(Compiled(backend, options), options), source, Step(*step), saved)
+    remember(ctx, Call(Compiled, backend, options), source, Step(*step), saved)
+    ctx.collector = collector_of(slot)
 
 
 def _gradients(ctx: Any, grad_context: Tensor | None, grad_weights: Tensor | None, _: Any) -> tuple[Any, ...]:
     needs = dict(zip(_ATTEND_ARGUMENTS, ctx.needs_input_grad, strict=True))
     upstream = Upstream(grad_context, None if ctx.call.options.weights_dtype is None else grad_weights)
-    found = gradients(ctx, upstream, Gradients(*(needs[name] for name in Gradients._fields)))._asdict()
-    return tuple(map(found.get, _ATTEND_ARGUMENTS))
+    if ctx.collector is None:
+        shared = SharedGradients(*(needs[name] for name in SharedGradients._fields))
+        query, features, shared = whole_gradients(ctx, upstream, Gradients(needs["query"], needs["features"], shared))
+    else:
+        query, features, _ = step_gradients(ctx, ctx.collector, upstream, needs["features"])
+        shared = SharedGradients()
+    return tuple(map({"query": query, "features": features, **shared._asdict()}.get, _ATTEND_ARGUMENTS))
 
 
 attend.register_autograd(_gradients, setup_context=_remember)

@@ -46,12 +46,16 @@ def _zeroed(tensor: Tensor | None, keep: Tensor) -> Any:
 class Eager:
     """An `interface.Backend`, for a source from `prepare`. It saves the weights."""
 
-    def __init__(self, options: Options) -> None:
-        self._options = options
+    def __init__(self, source: Source, options: Options) -> None:
+        self._source, self._options = source, options
+        self._keep = None if source.keep_mask is None else source.keep_mask.unsqueeze(1)
 
-    def forward(self, source: Source, step: Step) -> Results:
-        options, single = self._options, step.query.dim() == 2
-        step, keep = reference.widen_step(step, source.keys.dtype), reference.kept_positions(source, step)
+    def _kept(self, step: Step) -> Tensor | None:
+        return self._keep if step.keep_mask is None else reference.kept_positions(self._source, step)
+
+    def forward(self, step: Step) -> Results:
+        source, options, single = self._source, self._options, step.query.dim() == 2
+        step, keep = reference.widen_step(step, source.keys.dtype), self._kept(step)
         hopeful = keep is None or may_look(source.keys)
         with without_autocast(source.keys.device.type):
             if hopeful:
@@ -77,11 +81,9 @@ class Eager:
             scores = eager_additive.scores(source, step, self._options.score)
         return scores if self._options.scale == 1 else scores * self._options.scale
 
-    def backward(
-        self, source: Source, step: Step, saved: Tensor, upstream: Upstream, need_features: bool
-    ) -> StepGradients:
-        single, weights = step.query.dim() == 2, saved
-        step, keep = reference.widen_step(step, weights.dtype), reference.kept_positions(source, step)
+    def backward(self, step: Step, saved: Tensor, upstream: Upstream, need_features: bool) -> StepGradients:
+        source, single, weights = self._source, step.query.dim() == 2, saved
+        step, keep = reference.widen_step(step, weights.dtype), self._kept(step)
         grad_context, grad_weights = upstream
         if grad_context is None:
             grad_context = weights.new_zeros(*weights.shape[:2], source.summed.shape[2])
@@ -126,8 +128,8 @@ class Eager:
         found = eager_additive.step_gradients(source, step, self._options.score, grad_scores, need_features)
         return grad_scores, *found
 
-    def additive_gradients(self, source: Source, factors: Tensor) -> AdditiveGradients:
-        return eager_additive.shared_gradients(source, self._options.score, factors)
+    def additive_gradients(self, factors: Tensor) -> AdditiveGradients:
+        return eager_additive.shared_gradients(self._source, self._options.score, factors)
 
 
 def _without_padding(source: Source, step: Step, keep: Tensor) -> Source:
@@ -137,27 +139,25 @@ def _without_padding(source: Source, step: Step, keep: Tensor) -> Source:
     return source.replace(keys=keys, values=values)
 
 
-class Substitute:
-    """An `interface.Backend` that takes over from the kernels, on a source that was prepared for them."""
+class Substitute(Eager):
+    """It takes over from the kernels, on a source that was prepared for them."""
 
-    def __init__(self, options: Options) -> None:
-        self._eager = Eager(options)
+    def __init__(self, source: Source, options: Options) -> None:
+        super().__init__(prepare(source), options)
+        self._dtype = source.keys.dtype
 
-    def forward(self, source: Source, step: Step) -> Results:
-        context, weights, _ = self._eager.forward(prepare(source), step)
-        shape = (*context.shape[:-1], saved_row(source.keys.shape[1], context.shape[-1]).width)
+    def forward(self, step: Step) -> Results:
+        context, weights, _ = super().forward(step)
+        shape = (*context.shape[:-1], saved_row(self._source.keys.shape[1], context.shape[-1]).width)
         # Only its shape is needed: the backward step that follows is the substitute's too, and recomputes.
         return Results(context, weights, context.new_full(shape, math.nan, dtype=torch.float32))
 
-    def backward(
-        self, source: Source, step: Step, saved: Tensor, upstream: Upstream, need_features: bool
-    ) -> StepGradients:
-        source = prepare(source)
-        weights: Any = self._eager.forward(source, step).saved
-        found = self._eager.backward(source, step, weights, upstream, need_features)
+    def backward(self, step: Step, saved: Tensor, upstream: Upstream, need_features: bool) -> StepGradients:
+        weights: Any = super().forward(step).saved
+        found = super().backward(step, weights, upstream, need_features)
         features = None if step.features is None else cast(found.features, step.features.dtype)
         return StepGradients(cast(found.query, step.query.dtype), features, found.factors)
 
-    def additive_gradients(self, source: Source, factors: Tensor) -> AdditiveGradients:
-        found = self._eager.additive_gradients(prepare(source), factors)
-        return found._replace(keys=cast(found.keys, source.keys.dtype))
+    def additive_gradients(self, factors: Tensor) -> AdditiveGradients:
+        found = super().additive_gradients(factors)
+        return found._replace(keys=cast(found.keys, self._dtype))

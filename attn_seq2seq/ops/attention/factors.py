@@ -1,17 +1,18 @@
 """From the steps' factors to the gradients of the keys, the values and the score's parameters."""
 
-import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from attn_seq2seq_kernels.interface import Backend, Options, Source
+from attn_seq2seq_kernels.interface import Backend, Options, Source, Step, StepGradients, Upstream
 from attn_seq2seq_kernels.rows import split_factors, stack_halves
 
 from ..deferred import join, outer_sum
-from ..modes import cast
+from ..modes import cast, plain_gradients
+from . import reference
+from .source import select
 
 
 class SharedGradients(NamedTuple):
@@ -28,57 +29,77 @@ def differentiable(source: Source) -> SharedGradients:
     return SharedGradients(source.keys, source.values, source.vector, source.feature_weight, source.bias)
 
 
-class _Lent:
-    """A source as a backward step got it back from autograd: checked for edits, and through any hooks."""
-
-    def __init__(self, source: Source) -> None:
-        self.source = source
-
-
 class Call:
-    """What steps of one kind need in backward, apart from tensors. It lives as long as the graph, so it holds none."""
+    """What steps of one kind need in backward. It lives as long as the graph, so it holds no tensors."""
 
-    def __init__(self, backend: Backend, options: Options, rows: slice | None = None) -> None:
-        self.backend, self.options = backend, options
+    def __init__(self, load: Callable[..., Backend], name: str, options: Options, rows: slice | None = None) -> None:
+        self._load, self._name, self.options = load, name, options
         self.rows = rows  # the sources that these steps attend to; None for all
-        self._lent: weakref.ref[_Lent] | None = None
 
-    def lend(self, source: Source) -> _Lent:
-        """One for all steps, since a hook may give each a copy of its own."""
-        lent = None if self._lent is None else self._lent()
-        if lent is None:
-            lent = _Lent(source)
-            self._lent = weakref.ref(lent)
-        return lent
+    def load(self, source: Source, whole: bool = False) -> Backend:
+        return self._load(self._name, source if whole else self.attended(source), self.options)
+
+    def attended(self, source: Source) -> Source:
+        return source if self.rows is None else select(source, self.rows)
 
 
-class Factors(NamedTuple):
-    """A `deferred.Factors`."""
+class Factors:
+    """A `deferred.Factors`, and the backward steps that leave them.
 
-    tensor: Tensor
-    call: Call
-    lent: _Lent
+    Its source is the one that the first of them got back from autograd: checked for edits, and through any hooks.
+    """
 
-    @staticmethod
-    def finish(steps: list["Factors"], needs: Sequence[bool]) -> SharedGradients:
-        source = steps[0].lent.source
-        factors = gather([(step.call.rows, step.tensor) for step in steps], source)
-        return shared_gradients(steps[0].call.backend, source, factors, SharedGradients(*needs))
+    def __init__(self, saved: Sequence[Any]) -> None:
+        self.source = Source(*saved)
+        self._backends: dict[Call, Backend] = {}
+        self._steps: list[tuple[Call, Tensor]] = []
+        self._formed = SharedGradients()  # the sum of what `add_by_formula` has found
+
+    def add(self, call: Call, step: Step, saved: Tensor, upstream: Upstream, need_features: bool) -> StepGradients:
+        backend = self._backends.get(call)
+        if backend is None:
+            backend = self._backends[call] = call.load(self.source)
+        found = backend.backward(step, saved, upstream, need_features)
+        self._steps.append((call, found.factors))
+        return found
+
+    def add_by_formula(self, call: Call, step: Step, upstream: Upstream) -> tuple[Tensor | None, Tensor | None]:
+        """For a pass that is differentiated or batched in its turn. Gives the query's and the features' gradients."""
+
+        def attention(query: Tensor, features: Tensor | None, *shared: Any) -> tuple[Tensor, Tensor | None]:
+            source = call.attended(self.source.replace(**SharedGradients(*shared)._asdict()))
+            return reference.as_a_backend(source, Step(query, features, step.keep_mask), call.options)
+
+        inputs = (step.query, step.features, *differentiable(self.source))
+        query, features, *shared = plain_gradients(attention, inputs, upstream)
+        self._formed = _add(self._formed, shared)
+        return query, features
+
+    def finish(self, needs: Sequence[bool]) -> SharedGradients:
+        if not self._steps:
+            return self._formed
+        call, backend = next(iter(self._backends.items()))
+        if call.rows is not None:
+            backend = call.load(self.source, whole=True)
+        return _add(self._formed, _shared_gradients(backend, self.source, self._gather(), SharedGradients(*needs)))
+
+    def _gather(self) -> Tensor:
+        """(B, queries of all steps, width), with zeros for the sources that a step left out."""
+        tensors = [tensor for _, tensor in self._steps]
+        if all(call.rows is None for call, _ in self._steps):
+            return join(tensors, 1)
+        queries = [tensor.shape[1] for tensor in tensors]
+        factors = tensors[0].new_zeros(len(self.source.keys), sum(queries), self.source.factor_row.width)
+        for (call, tensor), target in zip(self._steps, factors.split(queries, 1), strict=True):
+            target[call.rows or slice(None)] = tensor
+        return factors
 
 
-def gather(steps: list[tuple[slice | None, Tensor]], source: Source) -> Tensor:
-    """(B, queries of all steps, width) from each step's sources and factors, with zeros for those that it left out."""
-    tensors = [tensor for _, tensor in steps]
-    if all(rows is None for rows, _ in steps):
-        return join(tensors, 1)
-    queries = [tensor.shape[1] for tensor in tensors]
-    factors = tensors[0].new_zeros(len(source.keys), sum(queries), source.factor_row.width)
-    for (rows, tensor), target in zip(steps, factors.split(queries, 1), strict=True):
-        target[rows or slice(None)] = tensor
-    return factors
+def _add(left: Sequence[Any], right: Sequence[Any]) -> SharedGradients:
+    return SharedGradients(*[b if a is None else a if b is None else a + b for a, b in zip(left, right, strict=True)])
 
 
-def shared_gradients(backend: Backend, source: Source, factors: Tensor, needs: SharedGradients) -> SharedGradients:
+def _shared_gradients(backend: Backend, source: Source, factors: Tensor, needs: SharedGradients) -> SharedGradients:
     row, dtype = source.factor_row, source.keys.dtype
     if source.vector is None and source.values is None:
         return SharedGradients(_expand(*stack_halves(factors, row), dtype) if needs.keys else None)
@@ -88,7 +109,7 @@ def shared_gradients(backend: Backend, source: Source, factors: Tensor, needs: S
     if source.vector is None:
         keys = _expand(parts.grad_scores, parts.query, dtype) if needs.keys else None
     elif needs.keys or needs.vector or needs.feature_weight:
-        keys, vector, feature_weight = backend.additive_gradients(source, factors)
+        keys, vector, feature_weight = backend.additive_gradients(factors)
     if needs.keys if source.values is None else needs.values:
         values = _expand(parts.weights, parts.grad_context, dtype)
         if source.values is None:

@@ -10,9 +10,9 @@ from attn_seq2seq_kernels.interface import Step, Upstream
 
 from ..modes import is_traced
 from .arguments import Lengths
-from .autograd import Gradients, gradients, remember
+from .autograd import Gradients, remember, whole_gradients
 from .compiled import Compiled
-from .factors import Call
+from .factors import Call, SharedGradients
 from .memory import AttentionMemory
 from .scores import DOT, Score
 from .source import choose_backend, load_backend
@@ -80,9 +80,8 @@ class FusedAttention(torch.autograd.Function):
             name = choose_backend(backend, prepared.source, prepared.dtype, query)
             source, _ = prepared.for_backend(name)
         options = options._replace(save=True)
-        traced = compiling and name != "eager"
-        call = Call(Compiled(name, options) if traced else load_backend(name, query.device, options), options)
-        context, weights, saved = call.backend.forward(source, step)
+        call = Call(Compiled if compiling and name != "eager" else load_backend, name, options)
+        context, weights, saved = call.load(source).forward(step)
         remember(ctx, call, source, step, saved)
         # Where each input's gradient goes. Compiled by torch 2.11, a tensor passed twice gets only the last one.
         ctx.positions = (2 if query is values else 1 if query is keys else 0, 2 if keys is values else 1, 2)
@@ -92,10 +91,10 @@ class FusedAttention(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *upstream: Any) -> tuple[Tensor | None, ...]:
         need_query, need_keys, need_values, *others = ctx.needs_input_grad
-        needs = Gradients(query=need_query, keys=need_keys, values=need_values and ctx.has_values)
-        found = gradients(ctx, Upstream(*upstream), needs)
+        needs = Gradients(need_query, False, SharedGradients(need_keys, need_values and ctx.has_values))
+        found = whole_gradients(ctx, Upstream(*upstream), needs)
         results: list[Tensor | None] = [None] * (3 + len(others))
-        for position, grad in zip(ctx.positions, (found.query, found.keys, found.values), strict=True):
+        for position, grad in zip(ctx.positions, (found.query, found.shared.keys, found.shared.values), strict=True):
             if grad is not None:
                 results[position] = grad if results[position] is None else results[position] + grad
         return tuple(results)

@@ -179,7 +179,7 @@ class AttentionMemory:
     def _bind(self, step: Step, need_weights: bool, prepared: _Prepared) -> tuple[Step, Bound]:
         step, options = self._check(step, need_weights, prepared)
         name = choose_backend(self._settings.backend, prepared.source, prepared.dtype, step.query)
-        call = Call(load_backend(name, step.query.device, options), options, self._rows and slice(*self._rows))
+        call = Call(load_backend, name, options, self._rows and slice(*self._rows))
         return step, Bound(call, *prepared.for_backend(name))
 
     def _attend_once(self, step: Step, need_weights: bool) -> tuple[Tensor, Tensor | None]:
@@ -200,7 +200,7 @@ class AttentionMemory:
         if name == "eager":
             return self._as_given(*reference.as_a_backend(self._attended(source), step, options))
         slot = slots.take() if self._rows is None else None
-        results = Compiled(name, options).forward(self._attended(source), step, slot)
+        results = Compiled(name, self._attended(source), options).forward(step, slot)
         return self._as_given(results.context, results.weights)
 
     def _as_given(self, context: Tensor, weights: Tensor | None) -> tuple[Tensor, Tensor | None]:

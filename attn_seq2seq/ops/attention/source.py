@@ -31,7 +31,8 @@ def choose_backend(requested: str, source: Source, dtype: torch.dtype, query: Te
     """A name as `backends.choose` gives it."""
     keys, values = source.keys, source.summed
     name = backends.choose(requested, keys.device, dtype, max(keys.shape[-1], values.shape[-1]), source.feature_width)
-    if any(tensor is not None and tensor.numel() == 0 for tensor in (query, keys, values, source.feature_weight)):
+    weight = source.feature_weight
+    if not (query.numel() and keys.numel() and values.numel() and (weight is None or weight.numel())):
         return "eager"  # there is nothing to launch
     if name == "auto" and source.vector is None and query.dim() == 3 and query.shape[1] > _MATMUL_QUERIES:
         return "eager"
@@ -49,13 +50,19 @@ def prepare(source: Source, backend: str | None, dtype: torch.dtype) -> Source:
         return source
     if backend == "eager":
         return eager.prepare(source)
+    if source.keys.dtype == source.summed.dtype == dtype:
+        return source
     return source.replace(keys=cast(source.keys, dtype), values=cast(source.values, dtype))
 
 
-def load_backend(name: str, device: torch.device, options: Options) -> Backend:
+def load_backend(name: str, source: Source, options: Options) -> Backend:
     if name == "eager":
-        return eager.Eager(options)
+        return eager.Eager(source, options)
     backend: Backend = backends.load(
-        name, device, "attention", lambda kernels: kernels.Attention(options), eager.Substitute(options)
+        name,
+        source.keys.device,
+        "attention",
+        lambda kernels: kernels.Attention(source, options),
+        lambda: eager.Substitute(source, options),
     )
     return backend

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..deferred import join, outer_sum
+from ..deferred import factors_of, join, outer_sum
 
 
 class Weights(NamedTuple):
@@ -16,6 +16,9 @@ class Weights(NamedTuple):
     bias_hh: Any
     weight_ih: Any  # None: every step's input has been projected beforehand
     bias_ih: Any  # None also when the projected input includes it
+
+
+_DEFERRED = Weights(None, None, None, None)
 
 
 def _affine(inputs: Tensor, weight: Tensor, offset: Tensor | None) -> Tensor:
@@ -29,22 +32,31 @@ def project(weights: Weights, hidden: Tensor, inputs: Tensor | None, projected: 
     return projected, _affine(hidden, weights.weight_hh, weights.bias_hh)
 
 
-class Factors(NamedTuple):
-    """A `deferred.Factors`. Each step may have any number of rows."""
-
+class StepFactors(NamedTuple):
     grad_from_hidden: Tensor
     hidden: Tensor
     grad_from_input: Tensor
     inputs: Any
 
-    @staticmethod
-    def finish(steps: list["Factors"], needs: Sequence[bool]) -> Weights:
+
+class Factors(list[StepFactors]):
+    """A `deferred.Factors`. Each step may have any number of rows."""
+
+    def finish(self, needs: Sequence[bool]) -> Weights:
         wanted = Weights(*needs)
-        grad_from_hidden, hidden, grad_from_input, inputs = map(list, zip(*steps, strict=True))
+        grad_from_hidden, hidden, grad_from_input, inputs = map(list, zip(*self, strict=True))
         return Weights(
             *_gradients(grad_from_hidden, hidden, wanted.weight_hh, wanted.bias_hh),
             *_gradients(grad_from_input, inputs, wanted.weight_ih, wanted.bias_ih),
         )
+
+
+def weight_gradients(collector: Any, step: StepFactors, needs: Sequence[bool]) -> Weights:
+    """All None if there is a collector to leave them to."""
+    if collector is None:
+        return Factors([step]).finish(needs)
+    factors_of(collector, Factors).append(step)
+    return _DEFERRED
 
 
 def _gradients(grads: list[Tensor], inputs: list[Tensor], need_weight: bool, need_bias: bool) -> tuple[Any, Any]:

@@ -9,12 +9,12 @@ from torch.library import custom_op
 
 from attn_seq2seq_kernels.interface import Gates
 
-from ..deferred import send
-from .affine import Factors
+from ..deferred import collector_of
+from .affine import StepFactors, Weights, weight_gradients
 
 
 def define_operators(name: str, load: Callable[[str, torch.device], Gates]) -> Any:
-    """The forward operator. It takes `inputs` only to send it to the slot."""
+    """The forward operator. It takes what follows `state` only to give the weights' gradients."""
 
     @custom_op(f"attn_seq2seq::{name}_gates", mutates_args=())
     def gates(
@@ -24,6 +24,10 @@ def define_operators(name: str, load: Callable[[str, torch.device], Gates]) -> A
         state: list[Tensor],
         inputs: Tensor | None,
         slot: Tensor | None,
+        weight_hh: Tensor | None,
+        bias_hh: Tensor | None,
+        weight_ih: Tensor | None,
+        bias_ih: Tensor | None,
     ) -> list[Tensor]:
         found = load(backend, from_input.device).forward(from_input, from_hidden, tuple(state))
         return [part.contiguous() for part in found]
@@ -44,8 +48,8 @@ def define_operators(name: str, load: Callable[[str, torch.device], Gates]) -> A
         return [part.new_empty(part.shape) for part in (from_input, from_hidden, *state)]
 
     def remember(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        ctx.backend, from_input, from_hidden, state, step_inputs, slot = inputs
-        ctx.defers = slot is not None
+        ctx.backend, from_input, from_hidden, state, step_inputs, slot, *_ = inputs
+        ctx.collector = collector_of(slot)
         ctx.save_for_backward(from_input, from_hidden, step_inputs, *state)
 
     def gradients(ctx: Any, upstream: list[Tensor]) -> tuple[Any, ...]:
@@ -53,8 +57,9 @@ def define_operators(name: str, load: Callable[[str, torch.device], Gates]) -> A
         grad_from_input, grad_from_hidden, *grad_state = gates_backward(
             ctx.backend, from_input, from_hidden, state, upstream
         )
-        slot = send(Factors(grad_from_hidden, state[0], grad_from_input, inputs), from_hidden) if ctx.defers else None
-        return None, grad_from_input, grad_from_hidden, grad_state, None, slot
+        factors = StepFactors(grad_from_hidden, state[0], grad_from_input, inputs)
+        grad_weights = weight_gradients(ctx.collector, factors, ctx.needs_input_grad[-len(Weights._fields) :])
+        return None, grad_from_input, grad_from_hidden, grad_state, None, None, *grad_weights
 
     gates.register_autograd(gradients, setup_context=remember)
     return gates

@@ -10,7 +10,7 @@ from torch import Tensor
 from attn_seq2seq_kernels.interface import Gates, State
 
 from .. import backends
-from ..deferred import Loop, PerLoop, Slots, send
+from ..deferred import Loop, PerLoop, Slots, collector_of
 from ..modes import (
     backward_needs_plain_ops,
     cast,
@@ -20,7 +20,7 @@ from ..modes import (
     plain_gradients,
     without_autocast,
 )
-from .affine import Factors, Weights, project
+from .affine import StepFactors, Weights, project, weight_gradients
 from .compiled import define_operators
 
 Formula = Callable[[Tensor, Tensor, State], State]
@@ -38,7 +38,10 @@ def define_cell(name: str, formula: Formula, eager: Gates) -> Cell:
 
 
 def _load(name: str, eager: Gates, backend: str, device: torch.device) -> Gates:
-    return eager if backend == "eager" else backends.load(backend, device, name, lambda kernels: kernels, eager)
+    if backend == "eager":
+        return eager
+    gates: Gates = backends.load(backend, device, name, lambda kernels: kernels, lambda: eager)
+    return gates
 
 
 class _Inputs(NamedTuple):
@@ -54,17 +57,16 @@ class _Inputs(NamedTuple):
 
 
 _STATE_START = len(_Inputs._fields)
-_NO_GRADIENTS = Weights(None, None, None, None)
 
 
 class CellStep(torch.autograd.Function):
     """After the cell and its gates, it takes `_Inputs` and the state."""
 
     @staticmethod
-    def forward(ctx: Any, cell: Cell, gates: Gates, _slot: Any, inputs: Any, projected: Any, *rest: Any) -> State:
+    def forward(ctx: Any, cell: Cell, gates: Gates, slot: Any, inputs: Any, projected: Any, *rest: Any) -> State:
         weights, state = Weights(*rest[: len(Weights._fields)]), rest[len(Weights._fields) :]
         from_input, from_hidden = project(weights, state[0], inputs, projected)
-        ctx.cell, ctx.gates = cell, gates
+        ctx.cell, ctx.gates, ctx.collector = cell, gates, collector_of(slot)
         ctx.save_for_backward(from_input, from_hidden, inputs, projected, *rest)
         return gates.forward(from_input, from_hidden, state)
 
@@ -81,12 +83,10 @@ class CellStep(torch.autograd.Function):
             grad_hidden, *grad_others = found.state
             grad_hidden = grad_hidden.addmm_(found.from_hidden, given.weight_hh) if need_hidden else None
             grad_inputs = torch.mm(found.from_input, given.weight_ih) if needs.inputs else None
-            factors, slot = Factors(found.from_hidden, state[0], found.from_input, given.inputs), None
-            if needs.slot:
-                slot, grad_weights = send(factors, from_hidden), _NO_GRADIENTS
-            else:
-                grad_weights = Factors.finish([factors], [getattr(needs, name) for name in Weights._fields])
-        grads = _Inputs(slot, grad_inputs, found.from_input if needs.projected else None, *grad_weights)
+            factors = StepFactors(found.from_hidden, state[0], found.from_input, given.inputs)
+            need_weights = (needs.weight_hh, needs.bias_hh, needs.weight_ih, needs.bias_ih)
+            grad_weights = weight_gradients(ctx.collector, factors, need_weights)
+        grads = _Inputs(None, grad_inputs, found.from_input if needs.projected else None, *grad_weights)
         return None, None, *grads, grad_hidden, *grad_others
 
 
@@ -146,8 +146,7 @@ class CellLoop:
         backend = "eager" if needs_plain_ops() else self._choose(weights)
         if backend == "eager":
             return _plain_step(self._cell, inputs, projected, *weights, *state)
-        slot = prepared.slots.take()
-        if slot is not None:  # their gradients go by way of the slot
-            weights = Weights(*[None if weight is None else weight.detach() for weight in weights])
-        from_input, from_hidden = project(weights, state[0], inputs, projected)
-        return tuple(self._cell.operator(backend, from_input, from_hidden, list(state), inputs, slot))
+        # The operator gives the weights' gradients.
+        detached = Weights(*[None if weight is None else weight.detach() for weight in weights])
+        gates = project(detached, state[0], inputs, projected)
+        return tuple(self._cell.operator(backend, *gates, list(state), inputs, prepared.slots.take(), *weights))

@@ -1,12 +1,8 @@
-"""The Triton backend: it plans the attention kernels' launches, and makes them.
-
-It runs at every step, so host time counts: `size=` alone saves torch's argument parser a microsecond.
-"""
+"""The Triton backend: it plans the attention kernels' launches, and makes them. Host time counts here."""
 
 import math
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from ..interface import AdditiveGradients, Options, Results, Source, Step, StepGradients, Upstream
@@ -15,72 +11,64 @@ from . import tiles
 from .additive_gradients import additive_gradients
 from .backward import attention_backward, attention_backward_merge
 from .forward import attention_forward, attention_forward_merge
-from .launch import SMALL_KERNEL, Launch, Site, describe, plan
+from .launch import SMALL_KERNEL, Launch, Site, allocator, buffer, describe, plan
 from .spec import Spec, aligned_strides, specialise
-
-_UNSTRIDED = ("vector", "feature_weight", "lengths", "keep_mask")  # of a source: the kernels take these contiguous
 
 
 class _Plan(NamedTuple):
     main: Launch
     merge: Launch | None
-    partials: int
-    strided: bool  # a memory leaves nothing strided, but a compiler or a hook may
-    shapes: tuple[Any, ...]  # of the results; None for one that is not wanted
+    buffers: tuple[Any, ...]  # a `Buffer` for each tensor that the kernels write; None for one that is not wanted
 
 
 class Attention:
     """An `interface.Backend`."""
 
-    def __init__(self, options: Options) -> None:
-        self._options = options
+    def __init__(self, source: Source, options: Options) -> None:
+        # The kernels take no strides for these. A memory leaves them contiguous, but a compiler or a hook may not.
+        small = source.vector, source.feature_weight, source.lengths, source.keep_mask
+        if not all(tensor is None or tensor.is_contiguous() for tensor in small):
+            vector, weight, lengths, keep_mask = (None if tensor is None else tensor.contiguous() for tensor in small)
+            source = source.replace(vector=vector, feature_weight=weight, lengths=lengths, keep_mask=keep_mask)
+        self._source, self._options, self._empty = source, options, allocator(source.keys)
+        self._shared = (source.keys, source.summed, source.vector, source.feature_weight, source.lengths)
         self._forward: _Plan | None = None
         self._backward: tuple[object, Any] = (None, None)  # the last step's layouts, and their plan
 
-    def forward(self, source: Source, step: Step) -> Results:
-        options = self._options
+    def forward(self, step: Step) -> Results:
         if self._forward is None:
-            self._forward = plan(_plan_forward, (source, step), options)
-        main, merge, partial_floats, strided, (context_shape, weights_shape, saved_shape) = self._forward
-        keys, values, vector, feature_weight, _, lengths, keep_mask = _contiguous(source) if strided else source
-        query = step.query
-        context = query.new_empty(size=context_shape, dtype=options.context_dtype)
-        weights = weights_shape and query.new_empty(size=weights_shape, dtype=options.weights_dtype)
-        saved = saved_shape and query.new_empty(size=saved_shape, dtype=torch.float32)
-        partials = query.new_empty(size=(partial_floats,), dtype=torch.float32) if merge else None
-        main(
-            query, keys, keys if values is None else values, vector, feature_weight, step.features,
-            lengths, keep_mask, step.keep_mask, context, weights, saved, partials,
-        )  # fmt: skip
+            self._forward = plan(_plan_forward, (self._source, step), self._options)
+        (main, merge, (context, weights, saved, partials)), empty = self._forward, self._empty
+        context, weights, saved = empty(*context), weights and empty(*weights), saved and empty(*saved)
         if merge:
-            merge(lengths, context, weights, saved, partials)
+            partials = empty(*partials)
+        main(*self._shared, self._source.keep_mask, *step, context, weights, saved, partials)
+        if merge:
+            merge(self._source.lengths, context, weights, saved, partials)
         return Results(context, weights, saved)
 
-    def backward(
-        self, source: Source, step: Step, saved: Tensor, upstream: Upstream, need_features: bool
-    ) -> StepGradients:
-        layouts, (last_layouts, chosen) = (describe(source + step + upstream), need_features), self._backward
-        if layouts != last_layouts:
-            chosen = plan(_plan_backward, (source, step, upstream), self._options, need_features)
-            self._backward = layouts, chosen
-        main, merge, partial_floats, strided, (query_shape, features_shape, factors_shape) = chosen
-        keys, values, vector, feature_weight, _, lengths, _ = _contiguous(source) if strided else source
-        query, saved = step.query, saved.contiguous()
-        features: Any = step.features
-        grad_query = query.new_empty(size=query_shape)
-        grad_features = features_shape and features.new_empty(size=features_shape)
-        factors = saved.new_empty(size=factors_shape)
-        partials = saved.new_empty(size=(partial_floats,)) if merge else None
-        main(
-            query, keys, keys if values is None else values, vector, feature_weight, features, lengths,
-            upstream.context, upstream.weights, saved, factors, grad_query, grad_features, partials,
+    def backward(self, step: Step, saved: Tensor, upstream: Upstream, need_features: bool) -> StepGradients:
+        # Less than `plan` looks at: autograd fixes the gradients' shapes and dtypes, and none need be aligned.
+        query, (grad_context, grad_weights), (last_layouts, chosen) = step.query, upstream, self._backward
+        layouts = (
+            query.shape, query.stride(), query.dtype, step.features is None or describe(step), need_features,
+            grad_context is None or grad_context.stride(), grad_weights is None or grad_weights.stride(),
         )  # fmt: skip
+        if layouts != last_layouts:
+            chosen = plan(_plan_backward, (self._source, step, upstream), self._options, need_features)
+            self._backward = layouts, chosen
+        (main, merge, (factors, grad_query, grad_features, partials)), empty = chosen, self._empty
+        saved, factors = saved.contiguous(), empty(*factors)
+        grad_query, grad_features = empty(*grad_query), grad_features and empty(*grad_features)
         if merge:
-            merge(features, lengths, saved, factors, grad_query, grad_features, partials)
+            partials = empty(*partials)
+        main(*self._shared, query, step.features, *upstream, saved, factors, grad_query, grad_features, partials)
+        if merge:
+            merge(step.features, self._source.lengths, saved, factors, grad_query, grad_features, partials)
         return StepGradients(grad_query, grad_features, factors)
 
-    def additive_gradients(self, source: Source, factors: Tensor) -> AdditiveGradients:
-        source, factors = _contiguous(source), factors.contiguous()
+    def additive_gradients(self, factors: Tensor) -> AdditiveGradients:
+        source, factors = self._source, factors.contiguous()
         keys, feature_weight = source.keys, source.feature_weight
         launch, partials_shape = plan(_plan_additive_gradients, (source, (factors,)), self._options.score)
         grad_keys, partials = keys.new_empty(keys.shape), factors.new_empty(partials_shape)
@@ -88,15 +76,6 @@ class Attention:
         sums, width = partials.sum(0), keys.shape[-1]
         grad_feature_weight = None if feature_weight is None else sums[width:].view(feature_weight.shape)
         return AdditiveGradients(grad_keys, sums[:width], grad_feature_weight)
-
-
-def _strided(source: Source) -> dict[str, Tensor]:
-    small = {name: getattr(source, name) for name in _UNSTRIDED}
-    return {name: tensor for name, tensor in small.items() if tensor is not None and not tensor.is_contiguous()}
-
-
-def _contiguous(source: Source) -> Source:
-    return source.replace(**{name: tensor.contiguous() for name, tensor in _strided(source).items()})
 
 
 def _query_strides(tensor: Tensor | None, rank: int) -> tuple[int, ...]:
@@ -153,12 +132,11 @@ def _plan_forward(site: Site, source: Source, step: Step, options: Options) -> _
     return _Plan(
         main=Launch(site, attention_forward, (rows, tile.splits, 1), tile.threads, *scalars, spec),
         merge=merge if tile.splits > 1 else None,
-        partials=rows * tile.splits * (value_width + 2),
-        strided=bool(_strided(source)),
-        shapes=(
-            (*leading, value_width),
-            options.weights_dtype and (*leading, source_length),
-            (*leading, saved_row(source_length, value_width).width) if save else None,
+        buffers=(
+            buffer((*leading, value_width), options.context_dtype),
+            options.weights_dtype and buffer((*leading, source_length), options.weights_dtype),
+            buffer((*leading, saved_row(source_length, value_width).width)) if save else None,
+            buffer((rows, tile.splits, value_width + 2)) if tile.splits > 1 else None,
         ),
     )
 
@@ -176,12 +154,11 @@ def _plan_backward(
     return _Plan(
         main=Launch(site, attention_backward, (rows, tile.splits, 1), tile.threads, *scalars, masked, spec),
         merge=merge if tile.splits > 1 else None,
-        partials=rows * tile.splits * (2 * key_width + 1),
-        strided=bool(_strided(source)),
-        shapes=(
-            tuple(step.query.shape),
-            tuple(step.features.shape) if need_features and step.features is not None else None,
-            (batch, rows // batch, source.factor_row.width),
+        buffers=(
+            buffer((batch, rows // batch, source.factor_row.width)),
+            buffer(step.query.shape, step.query.dtype),
+            buffer(step.features.shape, step.features.dtype) if need_features and step.features is not None else None,
+            buffer((rows, tile.splits, 2 * key_width + 1)) if tile.splits > 1 else None,
         ),
     )
 

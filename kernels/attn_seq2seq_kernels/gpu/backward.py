@@ -164,9 +164,8 @@ def _settle_positions(
     do_not_specialize_on_alignment=["keys_k", "values_v", "features_s", "features_f"],
 )  # fmt: skip
 def attention_backward(
-    query: tl.tensor, keys: tl.tensor, values: tl.tensor,
-    vector: tl.tensor, feature_weight: tl.tensor, features: tl.tensor, lengths: tl.tensor,
-    grad_context: tl.tensor, grad_weights: tl.tensor, saved: tl.tensor,
+    keys: tl.tensor, values: tl.tensor, vector: tl.tensor, feature_weight: tl.tensor, lengths: tl.tensor,
+    query: tl.tensor, features: tl.tensor, grad_context: tl.tensor, grad_weights: tl.tensor, saved: tl.tensor,
     factors: tl.tensor, grad_query: tl.tensor, grad_features: tl.tensor, partials: tl.tensor,
     queries: tl.int32, source_length: tl.int32, chunks: tl.int32, scale: tl.float32,
     query_b: tl.int64, query_n: tl.int64, query_k: tl.int64,

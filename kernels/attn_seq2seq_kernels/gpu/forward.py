@@ -115,9 +115,8 @@ def _store_softmax(
     do_not_specialize_on_alignment=["keys_k", "values_v", "features_s", "features_f"],
 )  # fmt: skip
 def attention_forward(
-    query: tl.tensor, keys: tl.tensor, values: tl.tensor,
-    vector: tl.tensor, feature_weight: tl.tensor, features: tl.tensor,
-    lengths: tl.tensor, keep_mask: tl.tensor, step_mask: tl.tensor,
+    keys: tl.tensor, values: tl.tensor, vector: tl.tensor, feature_weight: tl.tensor, lengths: tl.tensor,
+    keep_mask: tl.tensor, query: tl.tensor, features: tl.tensor, step_mask: tl.tensor,
     context: tl.tensor, weights: tl.tensor, saved: tl.tensor, partials: tl.tensor,
     queries: tl.int32, source_length: tl.int32, chunks: tl.int32, scale: tl.float32,
     query_b: tl.int64, query_n: tl.int64, query_k: tl.int64,
