@@ -9,7 +9,7 @@ from torch import nn
 import rig
 from attn_seq2seq.nn import GRUStep
 from attn_seq2seq_kernels.gpu import launch
-from oracle import DTYPES, SCORES, assert_as_reference, error, one_step, tensors
+from oracle import DTYPES, SCORES, assert_as_reference, error, one_step, ours, results, tensors
 
 pytestmark = [pytest.mark.kernels, pytest.mark.rig]
 every_target = pytest.mark.parametrize("target", ["sm_80", "sm_90"])
@@ -80,3 +80,27 @@ def test_the_gru_gates(poisoned_buffers, target, dtype):
             assert error(got, exact) <= 2 * error(eager, exact) + 1e-5
 
     assert first_and_cached(target, check) == {"gru_forward", "gru_backward"}
+
+
+@pytest.mark.parametrize(("score", "value_width"), [("dot", None), ("tanh", 512)])
+def test_an_iteration_has_three_barriers(score, value_width):
+    """One for the tiles to arrive, and two to sum a score across warps."""
+
+    def barriers(source):
+        with rig.emulate("sm_90") as launches:
+            inputs = tensors(score, 1, source, 512, value_width).leaves(torch.bfloat16, needs=["query"], device="cpu")
+            results(one_step(), ours("triton"), inputs)
+        return [found.counts.barriers for found in launches], launches[0].args[-1].block_s.value
+
+    (few, block), (many, _) = barriers(32), barriers(64)
+    assert [(more - fewer) * block / 32 for more, fewer in zip(many, few, strict=True)] == [3, 3]
+
+
+def test_a_tile_of_positions_shares_one_load_of_the_feature_weight():
+    def loaded(width):
+        with rig.emulate("sm_90") as launches:
+            inputs = tensors("location", 1, 64, width, 64, features=32)
+            results(one_step(), ours("triton"), inputs.leaves(torch.bfloat16, needs=["query"], device="cpu"))
+        return [found.counts.traffic["load", "feature_weight"].bytes / (width * 32 * 2) for found in launches]
+
+    assert loaded(128) == [1, 1] and loaded(512) == [2, 2]

@@ -31,6 +31,7 @@ from .blocks import (
     row_dot,
     row_length,
     saved_row,
+    store_from_copies,
 )
 from .scores import Operands, Scorer, feature_slope, load_features, load_keys, load_operands, load_query, slope
 
@@ -111,8 +112,8 @@ def _slope_pass(
         grad_scores = tl.load(own.grad_scores + positions, positions < stop, other=0.0)
         features = load_features(scorer.features, positions, keep, SPEC)
         feature_slopes = tl.zeros([SPEC.score_block, SPEC.block_f], tl.float32)
-        for chunk in tl.range(1 if SPEC.hoist else chunks, num_stages=SPEC.stages):
-            chunk_operands = operands if SPEC.hoist else load_operands(scorer, chunk, SPEC)
+        for chunk in tl.range(1 if SPEC.key_chunks == 1 else chunks, num_stages=SPEC.stages):
+            chunk_operands = operands if SPEC.key_chunks == 1 else load_operands(scorer, chunk, SPEC)
             slopes = slope(load_keys(scorer, positions, keep, chunk, SPEC), features, chunk_operands, SPEC)
             query_sums = _add_to_chunk(query_sums, chunk, grad_scores[:, None] * slopes)
             slope_sums = _add_to_chunk(slope_sums, chunk, weights[:, None] * slopes)
@@ -214,22 +215,22 @@ def attention_backward(
     for start in tl.range(first, stop, SPEC.block_s, num_stages=SPEC.stages):
         positions = start + tl.arange(0, SPEC.block_s)
         weights, keep = _load_weights(softmax, positions, stop, MASKED)
+        value_tile = load_tile(value_view, positions, keep, value_columns, SPEC.value_width)
+        if SPEC.one_tile:
+            key_tile = value_tile
+        elif not SPEC.score_block:  # beside the values' load, so that one barrier serves both
+            key_tile = load_keys(scorer, positions, keep, 0, SPEC)
 
         # Weighted sum, then softmax.
-        value_tile = load_tile(value_view, positions, keep, value_columns, SPEC.value_width)
-        centred = row_dot(value_tile, upstream, SPEC) - mean
+        centred = row_dot(value_tile, upstream, SPEC.precision) - mean
         if grad_weights is not None:
             centred += load_positions(upstream_view, positions, keep).to(tl.float32)
         grad_scores = tl.where(keep, weights * centred, 0.0)
         residues += grad_scores
-        tl.store(own.grad_scores + positions, grad_scores, positions < stop)
+        store_from_copies(own.grad_scores + positions, grad_scores, positions < stop, SPEC)
 
         # Score.
         if not SPEC.score_block:
-            if SPEC.one_tile:
-                key_tile = value_tile
-            else:
-                key_tile = load_keys(scorer, positions, keep, 0, SPEC)
             slopes = slope(key_tile, load_features(scorer.features, positions, keep, SPEC), operands, SPEC)
             query_sums += fold(grad_scores[:, None] * slopes, SPEC.key_lanes)
             if not MEAN_IS_CONTEXT:

@@ -89,18 +89,30 @@ def across(vector: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def row_dot(tile: tl.tensor, vector: tl.tensor, SPEC: tl.constexpr) -> tl.tensor:
+def row_dot(tile: tl.tensor, vector: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
     """tile @ vector, with the same bits in every thread that holds a copy.
 
     A plain product may be fused into the first addition between threads. Each then adds its own product unrounded
     to its partner's rounded, and their copies differ: a large score no longer cancels against its own maximum.
-    An explicit fma is rounded before anything is added.
+    An explicit fma is rounded before anything is added. If the tile's values had 16 bits (`PRECISION`), and the
+    vector's have too, the products are exact either way.
     """
-    if SPEC.unfused:
+    if PRECISION == tl.float32 or vector.dtype == tl.float32:
         products = tl.fma(tile, across(vector), 0.0)
     else:
         products = tile * across(vector)
     return tl.sum(products, 1)
+
+
+@triton.jit
+def store_from_copies(pointers: tl.tensor, results: tl.tensor, inside: tl.tensor, SPEC: tl.constexpr) -> None:
+    """Store what `row_dot` led to. `tl.store` would first hand each result to one thread, between two barriers."""
+    if SPEC.nvidia:
+        store: tl.constexpr = "{ .reg .pred inside; setp.ne.b32 inside, $3, 0; @inside st.global.b32 [$1], $2; }"
+        operands = [pointers.to(tl.int64), results, inside.to(tl.int32)]
+        tl.inline_asm_elementwise(store, "=r,l,f,r,~{memory}", operands, tl.int32, False, 1)
+    else:
+        tl.store(pointers, results, inside)
 
 
 @triton.jit

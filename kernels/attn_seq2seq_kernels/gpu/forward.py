@@ -15,12 +15,13 @@ from .blocks import (
     View,
     apply_mask,
     fold,
+    load_rows,
     load_splits,
-    load_tile,
     merge_columns,
     own_span,
     row_length,
     saved_row,
+    store_from_copies,
 )
 from .scores import Operands, Scorer, load_features, load_keys, load_operands, score
 
@@ -45,14 +46,14 @@ def _score_pass(
         positions = start + tl.arange(0, SPEC.score_block)
         keep = apply_mask(apply_mask(positions < stop, masks[0], positions), masks[1], positions)
         features = load_features(scorer.features, positions, keep, SPEC)
-        if SPEC.hoist:
+        if SPEC.key_chunks == 1:
             scores = score(load_keys(scorer, positions, keep, 0, SPEC), features, operands, SPEC)
         else:
             scores = tl.zeros([SPEC.score_block], tl.float32)
             for chunk in tl.range(chunks, num_stages=SPEC.stages):
                 keys = load_keys(scorer, positions, keep, chunk, SPEC)
                 scores += score(keys, features, load_operands(scorer, chunk, SPEC), SPEC)
-        tl.store(target + positions, tl.where(keep, scores * scale, NEGATIVE_INFINITY), positions < stop)
+        store_from_copies(target + positions, tl.where(keep, scores * scale, NEGATIVE_INFINITY), positions < stop, SPEC)
 
 
 @triton.jit
@@ -157,6 +158,9 @@ def attention_forward(
         positions = start + tl.arange(0, SPEC.block_s)
         keep = apply_mask(apply_mask(positions < stop, masks[0], positions), masks[1], positions)
 
+        if not SPEC.one_tile:  # beside the keys' load, so that one barrier serves both
+            value_tile = load_rows(value_view, positions, keep, value_columns, SPEC.value_width)
+
         # Score.
         if SPEC.score_block:
             scores = tl.load(saved_scores + positions, positions < stop, other=NEGATIVE_INFINITY)
@@ -165,7 +169,7 @@ def attention_forward(
             scores = score(key_tile, load_features(scorer.features, positions, keep, SPEC), operands, SPEC)
             scores = tl.where(keep, scores * scale, NEGATIVE_INFINITY)
             if saved is not None:
-                tl.store(saved_scores + positions, scores, positions < stop)
+                store_from_copies(saved_scores + positions, scores, positions < stop, SPEC)
 
         # Softmax. A peak stays -inf only while nothing is kept.
         lane_scores = tl.reshape(scores, [SPEC.block_s // LANES, LANES])
@@ -179,9 +183,8 @@ def attention_forward(
         # Weighted sum.
         if SPEC.one_tile:
             value_tile = key_tile
-        else:
-            value_tile = load_tile(value_view, positions, keep, value_columns, SPEC.value_width)
-        sums = sums * decay[:, None] + fold(tl.reshape(exponentials, [SPEC.block_s])[:, None] * value_tile, LANES)
+        terms = tl.reshape(exponentials, [SPEC.block_s])[:, None] * value_tile.to(tl.float32)
+        sums = sums * decay[:, None] + fold(terms, LANES)
 
     factors, peak, total = _merge(peaks, totals)
     weighted_sum = tl.sum(sums * factors[:, None], 0)

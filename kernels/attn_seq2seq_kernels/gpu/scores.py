@@ -109,7 +109,7 @@ def activate(keys: tl.tensor, features: tl.tensor, operands: Operands, SPEC: tl.
     elif SPEC.feature_width > 1:
         total += matmul(features, tl.trans(operands.feature_weight), SPEC)
     if SPEC.score == "tanh":
-        hidden = tanh(total, SPEC.hardware_tanh)
+        hidden = tanh(total, SPEC.nvidia and SPEC.precision != tl.float32)
         derivative = 1.0 - hidden * hidden
     else:
         hidden = tl.where(total < 0, 0.0, total)  # not `maximum`, which would swallow NaN
@@ -120,9 +120,9 @@ def activate(keys: tl.tensor, features: tl.tensor, operands: Operands, SPEC: tl.
 @triton.jit
 def score(keys: tl.tensor, features: tl.tensor, operands: Operands, SPEC: tl.constexpr) -> tl.tensor:
     if SPEC.score == "dot":
-        scores = row_dot(keys, operands.query, SPEC)
+        scores = row_dot(keys, operands.query, SPEC.precision)
     else:
-        scores = row_dot(activate(keys, features, operands, SPEC)[0], operands.vector, SPEC)
+        scores = row_dot(activate(keys, features, operands, SPEC)[0], operands.vector, tl.float32)
     return scores
 
 

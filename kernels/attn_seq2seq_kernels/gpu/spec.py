@@ -28,9 +28,7 @@ class Spec(NamedTuple):
     key_chunks: tl.constexpr  # blocks of columns that make up a key
     chunk_rows: tl.constexpr  # the same, rounded up to a power of two
     score_block: tl.constexpr
-    hoist: tl.constexpr
-    unfused: tl.constexpr
-    hardware_tanh: tl.constexpr
+    nvidia: tl.constexpr  # PTX may be inlined
     key_lanes: tl.constexpr  # see `blocks.fold`
     value_lanes: tl.constexpr
     one_tile: tl.constexpr  # the key tile serves as the value tile
@@ -72,9 +70,7 @@ def specialise(site: Site, score: str, source: Source, tile: tiles.Tile) -> Spec
         key_chunks=key_chunks,
         chunk_rows=tiles.power_of_two(key_chunks),
         score_block=tile.score_block,
-        hoist=tile.hoist and key_chunks == 1,
-        unfused=tile.unfused,
-        hardware_tanh=keys.dtype != torch.float32 and site.backend == "cuda",
+        nvidia=site.backend == "cuda",
         key_lanes=lanes(keys, tile.block_k),
         value_lanes=lanes(values, block_v),
         one_tile=one_tile,

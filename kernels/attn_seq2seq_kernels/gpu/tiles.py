@@ -21,9 +21,7 @@ class Tile(NamedTuple):
     registers: int  # per thread, at most
     stages: int  # depth of the load pipeline
     splits: int  # programs per query
-    score_block: int = 0
-    unfused: bool = True
-    hoist: bool = False
+    score_block: int = 0  # positions per iteration of a pass that only scores; 0: there is one pass
 
     @property
     def threads(self) -> tuple[int, int]:
