@@ -33,7 +33,7 @@ $(UV):
 
 $(VENV)/.runtime: setup.py | $(UV)
 	$(UV) venv --quiet --allow-existing --python $(PYTHON) $(VENV)
-	set -f; $(UV) pip install --python $(VENV) --editable . $(PINS)
+	set -f; $(UV) pip install --python $(VENV) --editable '.[cpu]' $(PINS)
 	touch $@
 
 $(VENV)/.dev: $(VENV)/.runtime

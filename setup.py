@@ -2,8 +2,9 @@ from pathlib import Path
 
 from setuptools import find_packages, setup
 
-TRANSLATOR = ["matplotlib>=3.8", "sacrebleu>=2.4", "safetensors>=0.4", "tqdm>=4.66"]
-BENCH = ["matplotlib>=3.8", "pytest>=8", "pytest-benchmark>=5"]
+CPU = ["numba>=0.62"]
+TRANSLATOR = [*CPU, "matplotlib>=3.8", "sacrebleu>=2.4", "safetensors>=0.4", "tqdm>=4.66"]
+BENCH = [*CPU, "matplotlib>=3.8", "pytest>=8", "pytest-benchmark>=5"]
 TEST = [*TRANSLATOR, *BENCH, "hypothesis", "onnx", "onnxruntime", "onnxscript", "pytest-xdist", "setuptools>=70.1"]
 
 setup(
@@ -25,6 +26,6 @@ setup(
         "numpy",  # torch warns at import without it, and Triton's interpreter needs it
         "triton>=3.6; sys_platform == 'linux' and (platform_machine == 'x86_64' or platform_machine == 'aarch64')",
     ],
-    extras_require={"translator": TRANSLATOR, "bench": BENCH, "test": TEST, "dev": [*TEST, "mypy", "ruff"]},
+    extras_require={"cpu": CPU, "translator": TRANSLATOR, "bench": BENCH, "test": TEST, "dev": [*TEST, "mypy", "ruff"]},
     entry_points={"console_scripts": ["attn-seq2seq = attn_seq2seq.cli:main"]},
 )

@@ -61,7 +61,9 @@ def _parser(command: str | None) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog=_PROGRAM, description="Fused attention for recurrent decoders.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     commands.add_parser("demo", help="train a toy translator, and time attention").set_defaults(run=_demo)
-    commands.add_parser("check", help="check the kernels on this GPU against the reference").set_defaults(run=_check)
+    commands.add_parser("check", help="check the kernels on this machine against the reference").set_defaults(
+        run=_check
+    )
     for name, summary in _TRANSLATOR_COMMANDS.items():
         subparser = commands.add_parser(name, help=summary, description=summary)
         if name == command:  # only now, as the translator's dependencies are an extra
@@ -73,11 +75,11 @@ def _parser(command: str | None) -> argparse.ArgumentParser:
 
 def _describe_machine() -> torch.device:
     device = torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
-    try:
-        triton = importlib.metadata.version("triton")
-    except importlib.metadata.PackageNotFoundError:
-        triton = "not installed"
-    print(f"Python {platform.python_version()}, torch {torch.__version__}, Triton {triton}")
+    triton, numba = (
+        next((found.version for found in importlib.metadata.distributions(name=name)), "not installed")
+        for name in ("triton", "numba")
+    )
+    print(f"Python {platform.python_version()}, torch {torch.__version__}, Triton {triton}, Numba {numba}")
     print(f"Device: {torch.cuda.get_device_name(device) if device.type == 'cuda' else 'CPU (no GPU found)'}")
     return device
 
@@ -85,8 +87,8 @@ def _describe_machine() -> torch.device:
 def _demo(_: argparse.Namespace) -> None:
     device = _describe_machine()
     model, losses = demo.train(device)
-    eager = backends.choose("auto", device, torch.float32) == "eager"  # asked now, in case a kernel has failed
-    print(f"Backend: {'eager' if eager else 'triton'}")
+    backend = backends.choose("auto", device, torch.float32)  # asked now, in case a kernel has failed
+    print(f"Backend: {'triton' if backend == 'auto' else backend}")
     print(f"\nTrained on {len(demo.CORPUS)} other sentences: loss {losses[0]:.3f} -> {losses[-1]:.3f}\n")
     translation = demo.translate(model, demo.SENTENCE)
     print(" ".join(demo.SENTENCE), "->", "".join(word for word, _ in translation))
@@ -100,12 +102,17 @@ def _demo(_: argparse.Namespace) -> None:
 
 def _check(_: argparse.Namespace) -> int:
     device = _describe_machine()
-    on_gpu = device.type == "cuda"
-    print("Checking the Triton kernels." if on_gpu else "The kernels need a GPU, so this checks the eager path.")
+    backend = "triton"
+    if device.type == "cuda":
+        print("Checking the Triton kernels.")
+    else:
+        backend = "numba" if backends.has_numba() else "eager"
+        checked = "the Numba kernels" if backend == "numba" else "the eager path"
+        print(f"The Triton kernels need a GPU, so this checks {checked}.")
     print(f"Largest errors against float64. Limit: twice plain PyTorch's in the same dtype, plus {check.ERROR_FLOOR}.")
     print(f"\n{'case':<24}{'dtype':<10}{'tensor':<21}{'error':>9}{'limit':>9}")
     mismatches = 0
-    for findings in check.run(device, "triton" if on_gpu else "eager"):
+    for findings in check.run(device, backend):
         for found in findings:
             dtype, verdict = str(found.dtype).removeprefix("torch."), "ok" if found.passed else "MISMATCH"
             print(f"{found.case:<24}{dtype:<10}{found.tensor:<21}{found.error:9.1e}{found.limit:9.1e}  {verdict}")

@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 import torch
 
+OUR_EAGER = "ours_eager"  # on a CPU, this package without Numba
+
 
 class Shape(NamedTuple):
     name: str
@@ -33,9 +35,10 @@ class Work(NamedTuple):
         return 1 if self.scope == "step" else self.shape.steps
 
     def contestants(self, on_gpu: bool) -> list[str]:
+        ours = ["ours"] if on_gpu or self.scope == "host" else ["ours", OUR_EAGER]
         if self.scope in ("host", "translator"):
-            return ["ours", "eager", "textbook"]
-        names = ["ours", "eager", *["sdpa"] * (self.score == "dot"), *["compile"] * self.compiled]
+            return [*ours, "eager", "textbook"]
+        names = [*ours, "eager", *["sdpa"] * (self.score == "dot"), *["compile"] * self.compiled]
         graphed = [f"{name}+graph" for name in names] if on_gpu else []
         return [*names, *["textbook"] * (self.scope == "model"), *graphed]
 
@@ -45,6 +48,7 @@ SENTENCE = Shape("sentence", 64, 12, 256, 256, 12)
 TRANSLATION = Shape("translation", 64, 50, 512, 512, 30)
 SUMMARISATION = Shape("summarisation", 16, 400, 512, 512, 20)
 TACOTRON = Shape("tacotron", 32, 160, 128, 512, 20)
+SYNTHESIS = Shape("synthesis", 1, 160, 128, 512, 100)
 SPEECH = Shape("speech", 8, 1000, 1024, 1024, 20, features=10)
 LONG_ROW = Shape("long_row", 1, 4096, 512, 512, 20)
 PAST_CACHE = Shape("past_cache", 64, 1000, 1024, 1024, 20)
@@ -102,7 +106,9 @@ CPU = [
     Work("loop", "additive", TRANSLATION, True),
     Work("loop", "location", TACOTRON, True),
     *(Work("loop", score, TRANSLATION, False) for score in ("dot", "additive")),
+    Work("loop", "dot", LONG_SOURCE, False),
     Work("loop", "location", TACOTRON, False),
+    *(Work("loop", "location", SYNTHESIS, training) for training in _BOTH),
     *(Work("step", "dot", shape, False) for shape in (TRANSLATION, SUMMARISATION, SPEECH, LONG_ROW)),
     Work("step", "dot", TRANSLATION, True),
     Work("decoder", "dot", TRANSLATION, True),

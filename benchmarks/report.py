@@ -9,6 +9,8 @@ from typing import Any
 
 import torch
 
+from .plan import OUR_EAGER
+
 
 @dataclass
 class Row:
@@ -39,7 +41,10 @@ def describe_machine(device: torch.device) -> dict[str, Any]:
         "threads": torch.get_num_threads(),
         "python": platform.python_version(),
         "torch": str(torch.__version__),
-        "triton": next((found.version for found in importlib.metadata.distributions(name="triton")), None),
+        **{
+            name: next((found.version for found in importlib.metadata.distributions(name=name)), None)
+            for name in ("triton", "numba")
+        },
     }
 
 
@@ -57,7 +62,9 @@ class Report:
 
     def derived(self, row: Row) -> dict[str, Any]:
         """Ratios are of wall times: above 1 means faster."""
-        others = [other for other in self._peers(row) if other is not row]
+        others = [other for other in self._peers(row) if other is not row and other.contestant != OUR_EAGER]
+        if row.contestant == OUR_EAGER:
+            others = [other for other in others if other.contestant != "ours"]
         fastest = min(others, key=lambda other: other.our_speed, default=None)
         bandwidth = row.least_bytes / (row.device_seconds or row.wall_seconds)
         return {

@@ -12,7 +12,7 @@ from attn_seq2seq.nn import AdditiveAttention, Attention, AttentionDecoder, DotA
 from attn_seq2seq.search import beam_search
 
 from . import rivals
-from .plan import Work
+from .plan import OUR_EAGER, Work
 
 Run = Callable[[], list[Tensor]]
 VOCABULARY = 5000
@@ -35,8 +35,14 @@ class Entry(NamedTuple):
 
     @property
     def backend(self) -> str:
-        """Never "auto" on a GPU, so that a fallback cannot pass for the kernels."""
-        return "triton" if self.device.type == "cuda" or self.work.scope == "host" else "auto"
+        """Never "auto", so that a fallback cannot pass for the kernels."""
+        if self.device.type == "cuda" or self.work.scope == "host":
+            return "triton"
+        return "numba" if self.contestant == "ours" else "eager"
+
+    @property
+    def is_ours(self) -> bool:
+        return self.contestant in ("ours", OUR_EAGER)
 
 
 def ragged_lengths(work: Work) -> Tensor:
@@ -85,11 +91,11 @@ def attention(entry: Entry) -> Run:
     inputs = list(zip(queries, features, strict=True))
     offsets = functools.partial(rivals.padding_offsets, keys, lengths, entry.contestant)
 
-    if entry.contestant == "ours":
+    if entry.is_ours:
         score = Dot() if vector is None else Additive(vector, feature_weight=weight)
         options: dict[str, Any] = {"score": score, "lengths": lengths, "backend": entry.backend}
         start: Callable[[], Any] = functools.partial(AttentionMemory, keys, values, **options)
-        need_weights = work.scope == "host"  # elsewhere sdpa is a rival, and it gives none
+        need_weights = work.scope != "step"  # as the plain loop gives them, though sdpa does not
 
         def step(memory: Any, query: Tensor, features: Tensor | None) -> Any:
             if memory is None:
@@ -124,7 +130,7 @@ def _decoder(entry: Entry) -> tuple[Any, Tensor, Tensor, Tensor]:
     elif entry.work.score == "location":
         module = LocationAttention(hidden, hidden, width, filters=feature_width, backend=entry.backend)
     decoder = entry.place(AttentionDecoder(VOCABULARY, hidden // 2, hidden, module, backend=entry.backend))
-    if entry.contestant != "ours":
+    if not entry.is_ours:
         decoder = rivals.Decoder(decoder, entry.contestant)
     lengths = ragged_lengths(entry.work).to(entry.device)
     return decoder, entry.random(batch, source, hidden), entry.random(batch, hidden), lengths
@@ -169,7 +175,7 @@ def model(entry: Entry) -> Run:
     ours = entry.place(AttentionEncoderDecoder(100, hidden, VOCABULARY, backend=entry.backend))
     src = entry.random(source, batch, 100, leaf=False)
     targets = torch.randint(VOCABULARY, (steps, batch), device=entry.device)
-    run = ours if entry.contestant == "ours" else rivals.model(ours, entry.contestant)
+    run = ours if entry.is_ours else rivals.model(ours, entry.contestant)
     return _finish(entry, lambda: [_loss(run(src, steps), targets)], list(ours.parameters()))
 
 
@@ -181,7 +187,7 @@ def translator(entry: Entry) -> Run:
 
     settings = Settings(dropout=0.0)  # so that the contestants' losses can be compared
     network = entry.place(Network(settings, 4000, 3400, entry.backend))
-    if entry.contestant != "ours":
+    if not entry.is_ours:
         network.decoder = rivals.Decoder(network.decoder, entry.contestant)
     sentences = torch.randint(4, 3400, (entry.work.shape.batch, 2, entry.work.steps)).tolist()
     lengths = ragged_lengths(entry.work).tolist()

@@ -9,7 +9,7 @@ from hypothesis import HealthCheck, settings
 from attn_seq2seq.ops import backends
 from attn_seq2seq.ops.attention import eager, eager_additive, memory
 from attn_seq2seq_kernels.gpu import tiles
-from machine import HAS_GPU, HAS_TRITON, running_kernels
+from machine import HAS_GPU, HAS_NUMBA, HAS_TRITON, running_kernels
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
 settings.load_profile("seeded")
@@ -25,6 +25,8 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a GPU")
     if item.get_closest_marker("kernels") and not HAS_TRITON:
         pytest.skip("needs Triton")
+    if item.get_closest_marker("numba") and not HAS_NUMBA:
+        pytest.skip("needs Numba")
 
 
 @pytest.fixture(autouse=True)
@@ -60,17 +62,18 @@ def _backend(name, monkeypatch):
         with running_kernels():
             yield name
     else:
-        yield "eager"
+        yield "numba" if name == "numba" else "eager"
 
 
 _TRITON = pytest.param("triton", marks=pytest.mark.kernels)
+_NUMBA = pytest.param("numba", marks=[pytest.mark.numba, pytest.mark.skipif(HAS_GPU, reason="the inputs are on a GPU")])
 
 
-@pytest.fixture(params=["eager", _TRITON])
+@pytest.fixture(params=["eager", _NUMBA, _TRITON])
 def backend(request, monkeypatch, poisoned_buffers):
     yield from _backend(request.param, monkeypatch)
 
 
-@pytest.fixture(params=["reference", "eager", "eager as on a GPU", _TRITON])
+@pytest.fixture(params=["reference", "eager", "eager as on a GPU", _NUMBA, _TRITON])
 def any_route(request, monkeypatch, poisoned_buffers):
     yield from _backend(request.param, monkeypatch)

@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_leaves
 ROOT = Path(__file__).parent.parent
 HAS_GPU = torch.cuda.is_available()
 HAS_TRITON = importlib.util.find_spec("triton") is not None
+HAS_NUMBA = importlib.util.find_spec("numba") is not None
 DEVICE = torch.device("cuda" if HAS_GPU else "cpu")
 
 

@@ -13,7 +13,7 @@ import attn_seq2seq
 from attn_seq2seq import check, demo
 from attn_seq2seq.cli import main
 from attn_seq2seq.ops.attention import eager_additive
-from machine import DEVICE, HAS_GPU, ROOT, child_environment, running_kernels
+from machine import DEVICE, HAS_GPU, HAS_NUMBA, ROOT, child_environment, running_kernels
 
 
 def test_the_demo_translates_a_sentence_that_it_was_not_trained_on(monkeypatch, capsys):
@@ -21,7 +21,9 @@ def test_the_demo_translates_a_sentence_that_it_was_not_trained_on(monkeypatch, 
     assert main(["demo"]) == 0
     shown = capsys.readouterr().out
     assert "Tom chases Jerry -> 汤姆追逐杰瑞" in shown and demo.SENTENCE not in demo.CORPUS
-    assert f"Backend: {'triton' if HAS_GPU else 'eager'}" in shown and "eager PyTorch" in shown
+    assert (
+        f"Backend: {'triton' if HAS_GPU else 'numba' if HAS_NUMBA else 'eager'}" in shown and "eager PyTorch" in shown
+    )
 
 
 def test_check_passes(capsys):
@@ -31,13 +33,13 @@ def test_check_passes(capsys):
 
 
 def test_check_fails_on_a_wrong_gradient(monkeypatch, capsys):
-    right, run = eager_additive.step_gradients, check.run
+    right, run = eager_additive.HiddenLayer.step_gradients, check.run
 
     def wrong(*arguments):
         grad_query, grad_features = right(*arguments)
         return grad_query * 1.01, grad_features
 
-    monkeypatch.setattr(eager_additive, "step_gradients", wrong)
+    monkeypatch.setattr(eager_additive.HiddenLayer, "step_gradients", wrong)
     monkeypatch.setattr(check, "DTYPES", [torch.float32])
     monkeypatch.setattr(check, "run", lambda device, _: run(device, "eager"))
     assert main(["check"]) == 1
@@ -65,8 +67,8 @@ def test_a_wheel_runs_outside_the_checkout(tmp_path):
     assert packed == {
         path.relative_to(root).as_posix() for name, root in roots.items() for path in (root / name).rglob("*.py")
     }
-    # As on a machine with neither Triton nor the extras.
-    code = "import sys; sys.modules.update(triton=None, sacrebleu=None, tqdm=None); import torch; "
+    # As on a machine with neither Triton nor any extra.
+    code = "import sys; sys.modules.update(triton=None, numba=None, sacrebleu=None, tqdm=None); import torch; "
     code += "from attn_seq2seq import attend, cli; "
     code += "print(cli.__file__, attend(torch.ones(1, 2), torch.ones(1, 4, 2))[1]); sys.exit(cli.main(['train']))"
     environment = child_environment() | {"PYTHONPATH": str(tmp_path / "site")}

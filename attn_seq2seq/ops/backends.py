@@ -11,23 +11,41 @@ import torch
 
 from attn_seq2seq_kernels.interface import DTYPES, MAX_FEATURES, MAX_WIDTH, KernelError
 
-NAMES = ("auto", "eager", "triton")
+from .modes import constant_in_a_graph, hides_data
+
+NAMES = ("auto", "eager", "triton", "numba")
 ENVIRONMENT_VARIABLE = "ATTN_SEQ2SEQ_BACKEND"
+_PACKAGES = {"triton": ("gpu", "Triton", ""), "numba": ("cpu", "Numba", "; from a clone, run: pip install '.[cpu]'")}
 _obstacles: dict[torch.device, str | None] = {}  # why a GPU cannot run the kernels; None when it can
 
 
 def check_name(name: str, source: str = "backend") -> str:
     if name not in NAMES:
-        raise ValueError(f"{source} must be 'auto', 'eager' or 'triton', got {name!r}")
+        raise ValueError(f"{source} must be 'auto', 'eager' or 'triton', got {name!r}; on a CPU, also 'numba'")
     return name
 
 
+def resolve(requested: str) -> str:
+    """The environment overrides "auto"."""
+    if check_name(requested) == "auto":
+        return check_name(os.environ.get(ENVIRONMENT_VARIABLE) or "auto", ENVIRONMENT_VARIABLE)
+    return requested
+
+
 def choose(requested: str, device: torch.device, dtype: torch.dtype, width: int = 1, features: int = 0) -> str:
-    """The backend to use: "eager", "triton", or "auto" for the kernels with eager behind them."""
-    if requested == "auto":
-        requested = check_name(os.environ.get(ENVIRONMENT_VARIABLE) or "auto", ENVIRONMENT_VARIABLE)
-    if check_name(requested) == "eager" or (requested == "auto" and not _is_gpu(device)):
-        return "eager"
+    """The backend to use: "eager", "numba", "triton", or "auto" for Triton with eager behind it."""
+    requested = resolve(requested)
+    if requested == "numba":
+        if device.type != "cpu" or dtype not in DTYPES:
+            raise ValueError(
+                f"backend='numba' takes float32, float16 or bfloat16 on the CPU, got {dtype} on {device}; "
+                "use 'auto', which picks what suits the tensors"
+            )
+        return requested
+    if requested == "eager":
+        return requested
+    if requested == "auto" and not _is_gpu(device):
+        return "numba" if device.type == "cpu" and dtype in DTYPES and not hides_data() and has_numba() else "eager"
     if dtype not in DTYPES or width > MAX_WIDTH or features > MAX_FEATURES:
         if requested == "auto":
             return "eager"
@@ -46,8 +64,22 @@ def load(
 ) -> Any:
     """`make(that module of the kernels)` for a name from `choose`, other than "eager"."""
     if name != "auto":
-        return make(_kernels(module))
-    return substitute() if obstacle(device) else _Guarded(device, make(_kernels(module)), substitute)
+        return make(_kernels(name, module))
+    return substitute() if obstacle(device) else _Guarded(device, make(_kernels("triton", module)), substitute)
+
+
+@constant_in_a_graph
+def has_numba() -> bool:
+    return _imports("numba")
+
+
+@functools.cache
+def _imports(name: str) -> bool:
+    try:
+        _kernels(name, "attention")
+    except KernelError:
+        return False
+    return True
 
 
 class _Guarded:
@@ -79,7 +111,7 @@ def obstacle(device: torch.device) -> str | None:
     """Why this GPU cannot run the kernels, if it cannot. Warns the first time."""
     if device not in _obstacles:
         try:
-            _kernels("attention")
+            _kernels("triton", "attention")
             major, minor = _capability(device)
             if major < 8:
                 _give_up(device, f"its compute capability is {major}.{minor}, and the kernels need 8.0")
@@ -97,11 +129,12 @@ def _capability(device: torch.device) -> tuple[int, int]:
 
 
 @functools.cache
-def _kernels(module: str) -> Any:
+def _kernels(name: str, module: str) -> Any:
+    package, library, advice = _PACKAGES[name]
     try:
-        return importlib.import_module(f"attn_seq2seq_kernels.gpu.{module}")
+        return importlib.import_module(f"attn_seq2seq_kernels.{package}.{module}")
     except ImportError as error:
-        raise KernelError(f"the kernels need Triton, which could not be imported: {error}") from error
+        raise KernelError(f"the kernels need {library}, which could not be imported: {error}{advice}") from error
 
 
 def _give_up(device: torch.device, cause: str) -> None:

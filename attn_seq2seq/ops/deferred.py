@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 from torch._subclasses import FakeTensor
 
-from .modes import direct_apply, in_backward, without_autocast
+from .modes import constant_in_a_graph, direct_apply, in_backward, without_autocast
 
 STEPS_PER_NODE = 32
 Prepared = TypeVar("Prepared")
@@ -203,16 +203,13 @@ def _can_be_watched(tensor: Tensor) -> bool:
 _graph_numbers = itertools.count()
 
 
+@constant_in_a_graph
 def _graph_being_traced() -> int:
     """A number for each graph, and for each subgraph, such as a checkpoint's. Dynamo runs this as it traces."""
     from torch._dynamo.symbolic_convert import InstructionTranslator
 
     tracer = InstructionTranslator.current_tx().output.current_tracer
     return vars(tracer).setdefault("attn_seq2seq_number", next(_graph_numbers))  # type: ignore[no-any-return]
-
-
-# What `torch.compiler.assume_constant_result` does, without the second that importing Dynamo takes.
-_graph_being_traced._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def join(factors: list[Tensor], dim: int) -> Tensor:

@@ -2,12 +2,13 @@
 
 import contextlib
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+Function = TypeVar("Function", bound=Callable[..., Any])
 _NO_CHANGE = contextlib.nullcontext()
 _transforms_are_active = torch._C._are_functorch_transforms_active
 _is_batched = torch._C._functorch.is_legacy_batchedtensor
@@ -61,6 +62,20 @@ def plain_gradients(
     return [results.get(index) for index in range(len(inputs))]
 
 
+def hides_data() -> bool:
+    """True under fake tensors and `make_fx`, which would not see a kernel that is called directly."""
+    if torch.compiler.is_compiling():
+        return False
+    modes = torch._C._TorchDispatchModeKey
+    return any(torch._C._get_dispatch_mode(key) is not None for key in (modes.FAKE, modes.PROXY))
+
+
+def constant_in_a_graph(function: Function) -> Function:
+    """`torch.compiler.assume_constant_result`, without the second that importing Dynamo takes."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
 def in_backward() -> bool:
     return torch._C._current_graph_task_id() >= 0
 
@@ -70,7 +85,7 @@ def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
 
     Its backward loses a wrapper too, which only looks that method up at every call.
     """
-    function._backward_cls.apply = function.backward
+    function._backward_cls.apply = function.backward  # type: ignore[attr-defined]
     return super(torch.autograd.Function, function).apply  # type: ignore[misc,no-any-return]
 
 

@@ -114,7 +114,7 @@ def test_steps_without_gradients_and_unused_steps(backend, score, off):
 
 
 def test_a_thousand_steps(backend):
-    steps = 1000 if backend == "eager" or DEVICE.type == "cuda" else 100  # the interpreter is slow
+    steps = 1000 if backend != "triton" or DEVICE.type == "cuda" else 100  # the interpreter is slow
 
     def program(make, t):
         return [torch.stack(recur(t.memory(make).attend, t, steps)[::2]) / steps**0.5]

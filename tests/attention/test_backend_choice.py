@@ -32,18 +32,35 @@ def ran_eager(query, keys, **options):
     return "bmm" in ops.names
 
 
-def test_a_cpu_runs_eager_without_a_word():
+@pytest.fixture
+def without_numba(monkeypatch):
+    monkeypatch.setitem(sys.modules, "attn_seq2seq_kernels.cpu.attention", None)
+    for cached in (backends._kernels, backends._imports):
+        cached.cache_clear()
+    yield
+    backends._imports.cache_clear()
+
+
+def test_a_cpu_runs_eager_without_a_word(without_numba):
     with warnings.catch_warnings(), Ops() as ops:
         warnings.simplefilter("error")
         attend(torch.ones(2, 8), torch.ones(2, 5, 8))
     assert "bmm" in ops.names
 
 
+def test_numba_says_what_to_do_where_it_cannot_run(without_numba):
+    with pytest.raises(RuntimeError, match=r"need Numba.*pip install '.\[cpu\]'"):
+        attend(torch.ones(2, 8), torch.ones(2, 5, 8), backend="numba")
+    for where, got in ((DEVICE if DEVICE.type == "cuda" else "meta", "on (cuda|meta)"), (torch.float64, "float64")):
+        with pytest.raises(ValueError, match=f"backend='numba' takes .* on the CPU, got .*{got}.*use 'auto'"):
+            attend(torch.ones(2, 8).to(where), torch.ones(2, 5, 8).to(where), backend="numba")
+
+
 def test_importing_and_running_eager_loads_neither_triton_nor_the_extras():
     code = (
         "import sys, torch, attn_seq2seq; "
-        "attn_seq2seq.attend(torch.ones(1, 2), torch.ones(1, 3, 2)); "
-        "print(*{'triton', 'sacrebleu', 'safetensors', 'matplotlib'} & set(sys.modules))"
+        "attn_seq2seq.attend(torch.ones(1, 2), torch.ones(1, 3, 2), backend='eager'); "
+        "print(*{'triton', 'numba', 'sacrebleu', 'safetensors', 'matplotlib'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", code], env=child_environment(), text=True).strip() == ""
 

@@ -256,6 +256,14 @@ def test_any_problem_on_the_eager_backend(monkeypatch, data, block):
     _check_a_random_problem("eager", data.draw)
 
 
+@pytest.mark.numba
+@pytest.mark.skipif(DEVICE.type != "cpu", reason="the inputs are on a GPU")
+@settings(max_examples=300)
+@given(data=st.data())
+def test_any_problem_on_the_numba_backend(poisoned_buffers, data):
+    _check_a_random_problem("numba", data.draw)
+
+
 def _check_a_random_problem(backend, draw):
     torch.manual_seed(draw(st.integers(0, 1000)))
     batch, source, width = draw(st.integers(1, 3)), draw(st.integers(1, 70)), draw(st.integers(1, 70))

@@ -48,7 +48,7 @@ def test_compile_with_dynamic_sizes_and_keys_as_values(backend, score, counter):
         inputs = tensors(score, batch, source)
         assert_as_reference(one_step(lengths=lengths, scale=0.5), inputs, backend, ours_program=program)
     assert counter.frame_count == 1
-    assert our_ops(counter) == ({"attend"} if backend == "triton" else set())
+    assert our_ops(counter) == (set() if backend == "eager" else {"attend"})
 
 
 def test_compile_a_step_on_a_memory_made_outside(backend, counter):

@@ -29,6 +29,8 @@ def may_look(keys: Tensor) -> bool:
 def prepare(source: Source) -> Source:
     """Wide, with one mask. It can happen inside a checkpointed step, so it saves no tensor for backward."""
     keep = reference.source_mask(source)
+    if keep is not None and may_look(keep) and keep.all():
+        keep = None
     source = reference.widen_source(source).replace(lengths=None, keep_mask=keep)
     if keep is None or may_look(source.keys):
         return source
@@ -48,7 +50,16 @@ class Eager:
 
     def __init__(self, source: Source, options: Options) -> None:
         self._source, self._options = source, options
+        self._hidden = None if source.vector is None else eager_additive.HiddenLayer(source, options.score)
         self._keep = None if source.keep_mask is None else source.keep_mask.unsqueeze(1)
+        self._columns, self._offsets = source.keys.detach().mT, None
+        if self._keep is not None and source.vector is None and may_look(source.keys):
+            self._offsets = torch.where(self._keep, source.keys.new_zeros(()), _NEGATIVE_INFINITY)
+
+    def _layer(self, source: Source) -> eager_additive.HiddenLayer:
+        if source is self._source and self._hidden is not None:
+            return self._hidden
+        return eager_additive.HiddenLayer(source, self._options.score)
 
     def _kept(self, step: Step) -> Tensor | None:
         return self._keep if step.keep_mask is None else reference.kept_positions(self._source, step)
@@ -59,26 +70,30 @@ class Eager:
         hopeful = keep is None or may_look(source.keys)
         with without_autocast(source.keys.device.type):
             if hopeful:
-                scores = self._scores(source, step)
-                weights = (scores if keep is None else torch.where(keep, scores, _NEGATIVE_INFINITY)).softmax(-1)
+                weights = self._masked_scores(step, keep).softmax(-1)
                 context = torch.bmm(weights, source.summed)
             if keep is not None and not (hopeful and context.numel() and math.isfinite(context.sum())):
                 source = _without_padding(source, step, keep)
                 weights = reference.masked_softmax(self._scores(source, step), keep)
                 context = torch.bmm(weights, source.summed)
         # Autograd forbids in-place edits of a view that a Function returns; detach makes it a tensor of its own.
-        context = cast(context.squeeze(1).detach() if single else context, options.context_dtype)
+        if single:
+            context = context.squeeze(1).detach() if options.save else context.squeeze(1)
+        context = cast(context, options.context_dtype)
         if options.weights_dtype is None:
             return Results(context, None, weights)
         # Backward keeps weights of its own, so that the caller may edit the result in place.
-        result = (weights.squeeze(1) if single else weights).to(options.weights_dtype, copy=options.save)
-        return Results(context, result, weights)
+        result = cast(weights.squeeze(1) if single else weights, options.weights_dtype)
+        return Results(context, result.clone() if options.save else result, weights)
+
+    def _masked_scores(self, step: Step, keep: Tensor | None) -> Tensor:
+        if self._offsets is not None and keep is self._keep:
+            return torch.baddbmm(self._offsets, step.query, self._columns, alpha=self._options.scale)
+        scores = self._scores(self._source, step)
+        return scores if keep is None else torch.where(keep, scores, _NEGATIVE_INFINITY)
 
     def _scores(self, source: Source, step: Step) -> Tensor:
-        if source.vector is None:
-            scores = torch.bmm(step.query, source.keys.mT)
-        else:
-            scores = eager_additive.scores(source, step, self._options.score)
+        scores = torch.bmm(step.query, source.keys.mT) if source.vector is None else self._layer(source).scores(step)
         return scores if self._options.scale == 1 else scores * self._options.scale
 
     def backward(self, step: Step, saved: Tensor, upstream: Upstream, need_features: bool) -> StepGradients:
@@ -125,8 +140,7 @@ class Eager:
             grad_scores.mul_(self._options.scale)
         if source.vector is None:
             return grad_scores, torch.bmm(grad_scores, source.keys), None
-        found = eager_additive.step_gradients(source, step, self._options.score, grad_scores, need_features)
-        return grad_scores, *found
+        return grad_scores, *self._layer(source).step_gradients(step, grad_scores, need_features)
 
     def additive_gradients(self, factors: Tensor) -> AdditiveGradients:
         return eager_additive.shared_gradients(self._source, self._options.score, factors)

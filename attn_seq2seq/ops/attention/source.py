@@ -7,7 +7,7 @@ from attn_seq2seq_kernels.interface import Backend, Options, Source
 
 from .. import backends
 from ..modes import cast
-from . import eager
+from . import eager, reference
 
 _MATMUL_QUERIES = 16  # with more dot queries per source than this, matmuls beat a program per query
 
@@ -34,9 +34,8 @@ def choose_backend(requested: str, source: Source, dtype: torch.dtype, query: Te
     weight = source.feature_weight
     if not (query.numel() and keys.numel() and values.numel() and (weight is None or weight.numel())):
         return "eager"  # there is nothing to launch
-    if name == "auto" and source.vector is None and query.dim() == 3 and query.shape[1] > _MATMUL_QUERIES:
-        return "eager"
-    return name
+    suits_matmuls = source.vector is None and query.dim() == 3 and query.shape[1] > _MATMUL_QUERIES
+    return "eager" if suits_matmuls and backends.resolve(requested) == "auto" else name
 
 
 def prepare(source: Source, backend: str | None, dtype: torch.dtype) -> Source:
@@ -50,6 +49,8 @@ def prepare(source: Source, backend: str | None, dtype: torch.dtype) -> Source:
         return source
     if backend == "eager":
         return eager.prepare(source)
+    if backend == "numba":
+        return reference.widen_source(source)
     if source.keys.dtype == source.summed.dtype == dtype:
         return source
     return source.replace(keys=cast(source.keys, dtype), values=cast(source.values, dtype))

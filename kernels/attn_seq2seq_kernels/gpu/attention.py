@@ -5,13 +5,14 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from ..allocation import allocator, buffer
 from ..interface import AdditiveGradients, Options, Results, Source, Step, StepGradients, Upstream
 from ..rows import saved_row
 from . import tiles
 from .additive_gradients import additive_gradients
 from .backward import attention_backward, attention_backward_merge
 from .forward import attention_forward, attention_forward_merge
-from .launch import SMALL_KERNEL, Launch, Site, allocator, buffer, describe, plan
+from .launch import SMALL_KERNEL, Launch, Site, describe, plan
 from .spec import Spec, aligned_strides, specialise
 
 

@@ -6,7 +6,6 @@ plan once for each layout of its tensors, and keeps the compiled kernel with its
 
 import functools
 import itertools
-import math
 import threading
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
@@ -17,6 +16,7 @@ from torch import Tensor
 from triton.compiler import CompiledKernel
 from triton.runtime import driver
 
+from ..allocation import may_be_elsewhere
 from ..interface import KernelError
 
 VECTOR_BYTES = 16
@@ -46,7 +46,7 @@ class Launch:
             # Without a stated limit, ptxas spills a few registers whenever that reaches the next occupancy step.
             self._options["maxnreg"] = threads[1]
         self._run: Callable[..., None] | None = None
-        self._guarded = _may_be_elsewhere(site.device)
+        self._guarded = may_be_elsewhere(site.device)
 
     def __call__(self, *tensors: Tensor | None) -> None:
         if self._guarded and self._device.index != torch._C._cuda_getDevice():
@@ -82,36 +82,6 @@ def _driver_device() -> object:
         return driver.active.get_current_device()
     except Exception:  # an AssertionError without libcuda, a CalledProcessError without Python.h, and so on
         return None
-
-
-Buffer = tuple[tuple[int, ...], tuple[int, ...], torch.dtype]  # shape, strides, dtype
-
-
-def buffer(shape: Sequence[int], dtype: torch.dtype = torch.float32) -> Buffer:
-    return tuple(shape), tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape))), dtype
-
-
-def allocator(like: Tensor) -> Callable[..., Tensor]:
-    """A function of a `Buffer`'s parts, which allocates it on `like`'s device.
-
-    Inductor's own allocators skip the dispatcher, which is most of the cost. They serve while no mode wants a say.
-    """
-    device = like.device
-
-    def through_torch(shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        return torch.empty_strided(shape, strides, dtype=dtype, device=device)
-
-    direct = getattr(torch._C._dynamo.guards, f"_empty_strided_{device.type}", None)
-    if direct is None or torch._C._len_torch_dispatch_stack() or torch.are_deterministic_algorithms_enabled():
-        return through_torch
-    if not _may_be_elsewhere(device):
-        return direct  # type: ignore[no-any-return]
-    return lambda *parts: (direct if torch._C._cuda_getDevice() == device.index else through_torch)(*parts)
-
-
-def _may_be_elsewhere(device: torch.device) -> bool:
-    """Whether the current GPU can be another."""
-    return device.type == "cuda" and torch.cuda.device_count() > 1
 
 
 def describe(tensors: Iterable[Tensor | None]) -> list[object]:

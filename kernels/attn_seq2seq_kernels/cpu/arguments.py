@@ -1,0 +1,150 @@
+"""What the attention kernels get, the scratch memory that each task has, and how a query finds its rows."""
+
+from typing import Any, NamedTuple
+
+from .. import rows
+from .blocks import BLOCK, fill, padded
+from .launch import device_function, keep_out_of_line, record
+from .simd import flags, floats, integers, offset, pointers
+
+saved_row, factor_row = device_function(rows.saved_row), device_function(rows.factor_row)
+
+
+class View(NamedTuple):
+    """A tensor's address, 0 if it is absent, and its strides in elements."""
+
+    address: int
+    batch: int
+    query: int
+    position: int
+    column: int
+
+
+class Shared(NamedTuple):
+    """What the steps of a loop share. The columns of keys and values are contiguous."""
+
+    keys: View
+    values: View
+    lengths: int  # int64
+    keep_mask: int
+    vector: int  # this and the next two are padded with zeros to whole vectors
+    feature_weight: int  # (F,K)
+    feature_slope: int  # (K,F): the feature weight times the vector
+    batch: int
+    source_length: int
+    key_width: int
+    value_width: int
+    feature_width: int
+    one_tile: int  # whether the keys are the values
+    relu: int
+    scale: float
+
+
+class Arguments(NamedTuple):
+    """What has no `View` is contiguous."""
+
+    shared: Shared
+    features: View
+    step_mask: View
+    queries: int  # per source
+    tasks: int
+    scratch: int
+    query: int
+    saved: int
+    context: int  # or its gradient
+    weights: int  # or their gradient
+    factors: int
+    grad_query: int
+    grad_features: int
+
+
+pack_arguments, read_arguments = record(Arguments)
+
+
+class Scratch(NamedTuple):
+    positions: Any  # those that are kept
+    key_rows: Any
+    value_rows: Any
+    tile_rows: Any
+    zeros: Any
+    query: Any
+    upstream: Any
+    sums: Any
+    scores: Any  # this and the next have an entry per kept position
+    grads: Any
+    tile: Any  # (BLOCK, K): the hidden layer
+    other_tile: Any
+    feature_tile: Any  # (BLOCK, F)
+
+
+@device_function
+def _sizes(source_length: int, key_width: int, value_width: int, feature_width: int) -> tuple[int, int, int, int]:
+    """In floats: a list, with room to look two blocks ahead; a vector; a tile; a feature tile."""
+    width = padded(max(key_width, value_width, feature_width))
+    return padded(source_length) + 2 * BLOCK, width, BLOCK * width, BLOCK * padded(feature_width)
+
+
+@device_function
+def scratch_floats(source_length: int, key_width: int, value_width: int, feature_width: int) -> int:
+    listed, vector, tile, feature_tile = _sizes(source_length, key_width, value_width, feature_width)
+    return 8 * listed + 4 * BLOCK + 4 * vector + 2 * tile + feature_tile  # type: ignore[no-any-return]
+
+
+@device_function
+def open_scratch(base: int, task: int, shared: Shared) -> Scratch:
+    keep_out_of_line()
+    sizes = shared.source_length, shared.key_width, shared.value_width, shared.feature_width
+    listed, vector, tile, feature_tile = _sizes(*sizes)
+    base += 4 * task * scratch_floats(*sizes)
+    vectors = 6 * listed + 4 * BLOCK  # an entry of a list of integers or pointers takes two floats
+    tiles = vectors + 4 * vector + 2 * listed
+    own = Scratch(
+        positions=integers(base, 0),
+        key_rows=pointers(base, listed),
+        value_rows=pointers(base, 2 * listed),
+        tile_rows=pointers(base, 3 * listed),
+        zeros=floats(base, vectors),
+        query=floats(base, vectors + vector),
+        upstream=floats(base, vectors + 2 * vector),
+        sums=floats(base, vectors + 3 * vector),
+        scores=floats(base, vectors + 4 * vector),
+        grads=floats(base, vectors + 4 * vector + listed),
+        tile=floats(base, tiles),
+        other_tile=floats(base, tiles + tile),
+        feature_tile=floats(base, tiles + 2 * tile),
+    )
+    fill(own.zeros, vector, 0.0)
+    fill(own.feature_tile, feature_tile, 0.0)
+    for index in range(2 * BLOCK):
+        own.tile_rows[index] = offset(own.tile, index % BLOCK * padded(shared.key_width))
+    return own
+
+
+@device_function
+def start_of(view: View, source: int, query: int) -> int:
+    return source * view.batch + query * view.query
+
+
+@device_function
+def list_kept(own: Scratch, shared: Shared, step_mask: View, source: int, query: int) -> int:
+    """List the positions that a query attends to, and their rows. Gives how many there are."""
+    keep_out_of_line()
+    length, count = shared.source_length, 0
+    if shared.lengths:
+        length = min(max(integers(shared.lengths, source)[0], 0), length)
+    keep = flags(shared.keep_mask, source * shared.source_length)
+    step_keep = flags(step_mask.address, start_of(step_mask, source, query))
+    keys = floats(shared.keys.address, start_of(shared.keys, source, 0))
+    values = floats(shared.values.address, start_of(shared.values, source, 0))
+    for position in range(length):
+        if (shared.keep_mask and not keep[position]) or (
+            step_mask.address and not step_keep[position * step_mask.position]
+        ):
+            continue
+        own.positions[count] = position
+        own.key_rows[count] = offset(keys, position * shared.keys.position)
+        own.value_rows[count] = offset(values, position * shared.values.position)
+        count += 1
+    for index in range(count, padded(count) + BLOCK):
+        own.key_rows[index] = own.value_rows[index] = own.zeros
+    return count
