@@ -1,6 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+unexport PYTHONDONTWRITEBYTECODE  # or every process that a test starts would compile torch's sources again
 UV := .tools/bin/uv
 
 .PHONY: demo test test-oldest lint bench gpu

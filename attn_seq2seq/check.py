@@ -1,6 +1,6 @@
 """The work of `attn-seq2seq check`: results and gradients on this device, against the float64 reference."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from attn_seq2seq_kernels.interface import DTYPES, Source, Step
 
-from .nn import GRUStep
+from .nn import GRUStep, LSTMStep
 from .ops.attention import reference
 from .ops.attention.memory import AttentionMemory
 from .ops.attention.scores import Additive, Dot
@@ -47,6 +47,8 @@ class _Case(NamedTuple):
     key_width: int
     value_width: int = 0  # 0: the keys are the values
     feature_width: int = 0
+    heads: tuple[int, ...] = ()  # (H,), if any
+    halves: bool = False  # sigmoid attention
 
 
 _CASES = {
@@ -58,6 +60,9 @@ _CASES = {
     "coverage": _Case("tanh", 4, 1, 400, 256, 256, 1),
     "location": _Case("tanh", 4, 1, 60, 128, 512, 32),
     "location, wide": _Case("tanh", 4, 1, 40, 512, 128, 10),
+    "heads": _Case("tanh", 3, 2, 50, 64, 64, heads=(4,)),
+    "halves, dot": _Case("dot", 2, 1, 600, 256, halves=True),
+    "halves, location, heads": _Case("tanh", 4, 1, 60, 128, 64, 10, (2,), True),
 }
 
 
@@ -67,7 +72,8 @@ def run(device: torch.device, backend: str) -> Iterator[list[Finding]]:
         for name, case in _CASES.items():
             torch.manual_seed(0)
             yield _compare(name, dtype, device, *_attention(case, device, backend))
-        yield _compare("GRU step", dtype, device, *_gru(backend))
+        yield _compare("GRU step", dtype, device, *_cell(nn.GRUCell, GRUStep, backend))
+        yield _compare("LSTM step", dtype, device, *_cell(nn.LSTMCell, LSTMStep, backend))
 
 
 Loop = Callable[[Inputs], Outputs]
@@ -93,14 +99,14 @@ def _compare(
 
 
 def _attention(case: _Case, device: torch.device, backend: str) -> tuple[Inputs, Loop, Loop]:
-    score, batch, queries, source_length, width, value_width, feature_width = case
+    score, batch, queries, source_length, width, value_width, feature_width, heads, halves = case
     inputs = {
-        "query": torch.randn(_STEPS, batch, queries, width) * (width**-0.5 if score == "dot" else 1),
-        "keys": torch.randn(batch, source_length, width),
-        "values": torch.randn(batch, source_length, value_width),
-        "vector": torch.randn(0 if score == "dot" else width) * width**-0.5,
-        "feature_weight": torch.randn(width, feature_width) * 0.3,
-        "features": torch.randn(_STEPS, batch, queries, source_length, feature_width),
+        "query": torch.randn(_STEPS, batch, *heads, queries, width) * (width**-0.5 if score == "dot" else 1),
+        "keys": torch.randn(batch, *heads, source_length, width),
+        "values": torch.randn(batch, *heads, source_length, value_width),
+        "vector": torch.randn(*heads, 0 if score == "dot" else width) * width**-0.5,
+        "feature_weight": torch.randn(*heads, width, feature_width) * 0.3,
+        "features": torch.randn(_STEPS, batch, *heads, queries, source_length, feature_width),
     }
     lengths = torch.linspace(source_length, 1, batch).long().to(device)
     mask = (torch.rand(batch, source_length) < 0.9).to(device)
@@ -116,30 +122,48 @@ def _attention(case: _Case, device: torch.device, backend: str) -> tuple[Inputs,
         memory = AttentionMemory(
             given["keys"], given.get("values"), score=chosen, lengths=lengths, keep_mask=mask, backend=backend
         )
-        return stack(lambda query, features: memory.attend(query, features=features), given)
+
+        def attend(query: Tensor, features: Tensor | None) -> tuple[Tensor, Any]:
+            if not halves:
+                return memory.attend(query, features=features)
+            weights = memory.scores(query, features=features).sigmoid()
+            return memory.weighted_sum(weights), weights
+
+        return stack(attend, given)
+
+    def formula(source: Source, step: Step) -> Sequence[Tensor]:
+        if source.has_heads:
+            each = [(reference.head_of_source(source, h), reference.head_of_step(step, h)) for h in range(*heads)]
+            return reference.stack_heads([formula(*head) for head in each])
+        if not halves:
+            return reference.attention(source, step, score, 1)
+        keep: Any = reference.kept_positions(source, step)
+        weights = reference.scores(source, step, score, 1).sigmoid() * keep
+        return weights @ source.summed, weights
 
     def plain(given: Inputs) -> Outputs:
         shared = {name: given.get(name) for name in ("values", "vector", "feature_weight")}
         source = Source(given["keys"], **shared, lengths=lengths, keep_mask=mask)
-        return stack(lambda query, features: reference.attention(source, Step(query, features), score, 1), given)
+        return stack(lambda query, features: formula(source, Step(query, features)), given)
 
     return {key: value for key, value in inputs.items() if value.numel()}, ours, plain
 
 
-def _gru(backend: str) -> tuple[Inputs, Loop, Loop]:
-    cell = nn.GRUCell(40, 300)
+def _cell(kind: Any, stepper: Any, backend: str) -> tuple[Inputs, Loop, Loop]:
+    cell, paired = kind(40, 300), kind is nn.LSTMCell
     inputs = {"input": torch.randn(_STEPS, 8, 40), "hidden": torch.randn(8, 300), **cell.state_dict()}
 
-    def loop(given: Inputs, make_step: Callable[[nn.GRUCell], Callable[[Tensor, Tensor], Tensor]]) -> Outputs:
+    def loop(given: Inputs, make_step: Callable[[Any], Any]) -> Outputs:
         for name in cell.state_dict():
             setattr(cell, name, given[name])
-        step, hidden = make_step(cell), given["hidden"]
+        state: Any
+        step, state = make_step(cell), (given["hidden"],) * 2 if paired else given["hidden"]
         for step_input in given["input"]:
-            hidden = step(step_input, hidden)
-        return {"state": hidden}
+            state = step(step_input, state)
+        return {"state": torch.cat(state) if paired else state}
 
     return (
         inputs,
-        lambda given: loop(given, lambda gru: GRUStep(gru, backend=backend)),
-        lambda given: loop(given, lambda gru: gru),
+        lambda given: loop(given, lambda own: stepper(own, backend=backend)),
+        lambda given: loop(given, lambda own: own),
     )

@@ -110,12 +110,12 @@ def _check(_: argparse.Namespace) -> int:
         checked = "the Numba kernels" if backend == "numba" else "the eager path"
         print(f"The Triton kernels need a GPU, so this checks {checked}.")
     print(f"Largest errors against float64. Limit: twice plain PyTorch's in the same dtype, plus {check.ERROR_FLOOR}.")
-    print(f"\n{'case':<24}{'dtype':<10}{'tensor':<21}{'error':>9}{'limit':>9}")
+    print(f"\n{'case':<25}{'dtype':<10}{'tensor':<21}{'error':>9}{'limit':>9}")
     mismatches = 0
     for findings in check.run(device, backend):
         for found in findings:
             dtype, verdict = str(found.dtype).removeprefix("torch."), "ok" if found.passed else "MISMATCH"
-            print(f"{found.case:<24}{dtype:<10}{found.tensor:<21}{found.error:9.1e}{found.limit:9.1e}  {verdict}")
+            print(f"{found.case:<25}{dtype:<10}{found.tensor:<21}{found.error:9.1e}{found.limit:9.1e}  {verdict}")
             mismatches += not found.passed
     print(f"\n{mismatches} mismatches." if mismatches else "\nAll within the limit.")
     return 1 if mismatches else 0

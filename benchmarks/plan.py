@@ -15,11 +15,12 @@ class Shape(NamedTuple):
     value_width: int
     steps: int
     features: int = 32  # for the location score
+    heads: int = 8  # for the scope "heads", which splits the widths among them
 
 
 class Work(NamedTuple):
     scope: str  # a key of `workloads.BUILDERS`
-    score: str  # "dot", "additive" or "location"
+    score: str  # "dot", "additive" or "location"; "none" for a layer alone
     shape: Shape
     training: bool
     dtype: torch.dtype = torch.float32
@@ -36,9 +37,16 @@ class Work(NamedTuple):
 
     def contestants(self, on_gpu: bool) -> list[str]:
         ours = ["ours"] if on_gpu or self.scope == "host" else ["ours", OUR_EAGER]
+        if self.scope in ("lstm", "linear", "library"):
+            return [*ours[: 1 + (self.scope == "lstm")], "eager"]
         if self.scope in ("host", "translator"):
             return [*ours, "eager", "textbook"]
-        names = [*ours, "eager", *["sdpa"] * (self.score == "dot"), *["compile"] * self.compiled]
+        names = [
+            *ours,
+            "eager",
+            *["sdpa"] * (self.score == "dot" and self.scope != "halves"),
+            *["compile"] * self.compiled,
+        ]
         graphed = [f"{name}+graph" for name in names] if on_gpu else []
         return [*names, *["textbook"] * (self.scope == "model"), *graphed]
 
@@ -57,12 +65,19 @@ NARROW_KEYS = Shape("narrow_keys", 32, 400, 128, 512, 20)
 SMALL_BATCH = Shape("small_batch", 8, 30, 512, 512, 30)
 LARGE_BATCH = Shape("large_batch", 64, 30, 256, 256, 30)
 PARAGRAPH = Shape("paragraph", 32, 200, 512, 512, 20)
+WIDE_LAYER = Shape("wide", 16, 1, 1024, 1024, 30)
 TINY = Shape("tiny", 2, 4, 16, 16, 32)
 SWEEP = [Shape(f"sweep_{source}", 16, source, 512, 512, 10) for source in (50, 160, 500)]
 
 _BOTH = (True, False)
 _BF16 = torch.bfloat16
 _HOST = [Work("host", "dot", TINY, training) for training in _BOTH]
+_PIECES = [
+    Work("lstm", "none", WIDE_LAYER, True),
+    Work("linear", "none", WIDE_LAYER, True),
+    Work("halves", "additive", TRANSLATION, True),
+    *(Work("heads", "dot", TRANSLATION, training) for training in _BOTH),
+]
 _TRANSLATOR = Work("translator", "dot", SENTENCE, True)
 
 HEADLINE = [
@@ -79,6 +94,7 @@ GPU = [
     *(Work("step", "dot", PAST_CACHE, True, dtype) for dtype in (_BF16, torch.float32)),
     Work("beam", "dot", TRANSLATION, False, _BF16),
     Work("model", "dot", LARGE_BATCH, True),
+    *(work._replace(dtype=_BF16) for work in _PIECES),
     *(Work("step", "dot", shape, False, _BF16) for shape in (TEXTBOOK, TRANSLATION, SUMMARISATION, SPEECH, LONG_ROW)),
     Work("loop", "dot", TRANSLATION, True),
     Work("loop", "dot", TRANSLATION, False, _BF16),
@@ -115,6 +131,7 @@ CPU = [
     Work("decoder", "location", TACOTRON, True),
     Work("beam", "dot", SMALL_BATCH, False),
     Work("model", "dot", SMALL_BATCH, False),
+    *_PIECES,
     *(Work("loop", "dot", shape, True) for shape in SWEEP),
 ]
 
@@ -127,6 +144,7 @@ QUICK = [
     *(Work("loop", score, _SMALL, True, compiled=False) for score in ("additive", "location")),
     Work("decoder", "location", _SMALL, True, compiled=False),
     Work("beam", "additive", _SMALL, False, compiled=False),
+    *(work._replace(shape=_SMALL, compiled=False) for work in _PIECES[:4]),
     Work("model", "dot", TEXTBOOK, True, compiled=False),
     *_HOST,
     _TRANSLATOR,

@@ -1,8 +1,8 @@
 """Each piece of work, for each contestant. A builder gives every contestant the same numbers."""
 
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -11,82 +11,27 @@ from attn_seq2seq import Additive, AttentionEncoderDecoder, AttentionMemory, Dot
 from attn_seq2seq.nn import AdditiveAttention, Attention, AttentionDecoder, DotAttention, LocationAttention
 from attn_seq2seq.search import beam_search
 
-from . import rivals
-from .plan import OUR_EAGER, Work
+from . import pieces, rivals
+from .entry import Entry, Run, attention_inputs, finish, ragged_lengths
+from .plan import Work
 
-Run = Callable[[], list[Tensor]]
 VOCABULARY = 5000
 BEAM = 5
-
-
-class Entry(NamedTuple):
-    work: Work
-    contestant: str
-    device: torch.device
-    dtype: torch.dtype  # wider than the work's for the reference, which gets the same rounded inputs
-    graphed: bool = False
-
-    def random(self, *size: int, spread: float = 1.0, leaf: bool = True) -> Tensor:
-        values = (torch.randn(size, device=self.device) * spread).to(self.work.dtype).to(self.dtype)
-        return values.requires_grad_(leaf and self.work.training)
-
-    def place(self, module: nn.Module) -> Any:
-        return module.to(self.work.dtype).to(self.device, self.dtype).train(self.work.training)
-
-    @property
-    def backend(self) -> str:
-        """Never "auto", so that a fallback cannot pass for the kernels."""
-        if self.device.type == "cuda" or self.work.scope == "host":
-            return "triton"
-        return "numba" if self.contestant == "ours" else "eager"
-
-    @property
-    def is_ours(self) -> bool:
-        return self.contestant in ("ours", OUR_EAGER)
-
-
-def ragged_lengths(work: Work) -> Tensor:
-    """Evenly spread from full to half, in no order."""
-    lengths = torch.linspace(work.shape.source, work.shape.source / 2, work.shape.batch).ceil().long()
-    return lengths[torch.randperm(len(lengths), generator=torch.Generator().manual_seed(0))]
 
 
 def least_bytes(work: Work) -> int:
     """What attention must move: the unpadded keys and values at each pass, and their gradient once."""
     _, batch, source, key_width, value_width, *_ = work.shape
+    if work.score == "none":
+        return 0
     position = (key_width if work.score == "dot" else key_width + value_width) * work.dtype.itemsize
     real = batch * source if work.scope == "model" else int(ragged_lengths(work).sum())
     return position * (real * work.steps * (1 + work.training) + batch * source * work.training)
 
 
-def _finish(entry: Entry, forward: Callable[[], list[Tensor]], leaves: Sequence[Tensor], upstream: Any = None) -> Run:
-    def train() -> list[Tensor]:
-        outputs = forward()
-        return [outputs[-1].detach(), *torch.autograd.grad(outputs, leaves, upstream)]
-
-    return train if entry.work.training else torch.no_grad()(forward)
-
-
-@functools.lru_cache(maxsize=2)
-def _attention_inputs(entry: Entry) -> tuple[Any, ...]:
-    """Shared between contestants: where a tensor happens to lie in memory can change a CPU's time by a third."""
-    work, (_, batch, source, width, value_width, _, feature_width) = entry.work, entry.work.shape
-    additive, location, steps = work.score != "dot", work.score == "location", range(work.steps)
-    return (
-        entry.random(batch, source, width),
-        entry.random(batch, source, value_width) if additive else None,
-        entry.random(width, spread=width**-0.5) if additive else None,
-        entry.random(width, feature_width, spread=0.2) if location else None,
-        [entry.random(batch, width, spread=1 if additive else width**-0.5) for _ in steps],
-        [entry.random(batch, source, feature_width) if location else None for _ in steps],
-        [entry.random(batch, value_width, leaf=False) for _ in steps],
-    )
-
-
 def attention(entry: Entry) -> Run:
     """Attention alone, on given queries: one step, or a loop with or without a memory."""
-    anyone = entry._replace(contestant="", graphed=False)
-    keys, values, vector, weight, queries, features, upstream = _attention_inputs(anyone)
+    keys, values, vector, weight, queries, features, upstream = attention_inputs(entry)
     work, lengths = entry.work, ragged_lengths(entry.work).to(entry.device)
     inputs = list(zip(queries, features, strict=True))
     offsets = functools.partial(rivals.padding_offsets, keys, lengths, entry.contestant)
@@ -118,12 +63,12 @@ def attention(entry: Entry) -> Run:
         return [step(shared, *pair) for pair in inputs]
 
     leaves = [leaf for leaf in (keys, values, vector, weight, *queries, *features) if leaf is not None]
-    return _finish(entry, forward, leaves, upstream)
+    return finish(entry, forward, leaves, upstream)
 
 
 def _decoder(entry: Entry) -> tuple[Any, Tensor, Tensor, Tensor]:
     """(decoder, encoder outputs, first state, lengths)"""
-    _, batch, source, width, hidden, _, feature_width = entry.work.shape
+    _, batch, source, width, hidden, _, feature_width, _ = entry.work.shape
     module: Attention = DotAttention(hidden, scale=hidden**-0.5, backend=entry.backend)
     if entry.work.score == "additive":
         module = AdditiveAttention(hidden, hidden, width, backend=entry.backend)
@@ -145,7 +90,7 @@ def decoder(entry: Entry) -> Run:
     module, encoded, hidden, lengths = _decoder(entry)
     tokens, targets = torch.randint(VOCABULARY, (2, len(hidden), entry.work.steps), device=entry.device)
     leaves = [encoded, hidden, *module.parameters()]
-    return _finish(entry, lambda: [module.loss(tokens, targets, encoded, hidden, lengths=lengths)], leaves)
+    return finish(entry, lambda: [module.loss(tokens, targets, encoded, hidden, lengths=lengths)], leaves)
 
 
 def beam(entry: Entry) -> Run:
@@ -166,17 +111,17 @@ def beam(entry: Entry) -> Run:
         )
         return [torch.tensor([hypotheses[0].score for hypotheses in found])]
 
-    return _finish(entry, search, [])
+    return finish(entry, search, [])
 
 
 def model(entry: Entry) -> Run:
     """The whole textbook model, encoder included."""
-    _, batch, source, hidden, _, steps, _ = entry.work.shape
+    _, batch, source, hidden, _, steps, *_ = entry.work.shape
     ours = entry.place(AttentionEncoderDecoder(100, hidden, VOCABULARY, backend=entry.backend))
     src = entry.random(source, batch, 100, leaf=False)
     targets = torch.randint(VOCABULARY, (steps, batch), device=entry.device)
     run = ours if entry.is_ours else rivals.model(ours, entry.contestant)
-    return _finish(entry, lambda: [_loss(run(src, steps), targets)], list(ours.parameters()))
+    return finish(entry, lambda: [_loss(run(src, steps), targets)], list(ours.parameters()))
 
 
 def translator(entry: Entry) -> Run:
@@ -199,6 +144,7 @@ def translator(entry: Entry) -> Run:
 BUILDERS: dict[str, Callable[[Entry], Run]] = {
     **dict.fromkeys(("step", "loop", "stateless", "host"), attention),
     **{builder.__name__: builder for builder in (decoder, beam, model, translator)},
+    **{builder.__name__: builder for builder in (pieces.lstm, pieces.linear, pieces.halves, pieces.heads)},
 }
 
 

@@ -7,7 +7,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from attn_seq2seq.ops import backends
-from attn_seq2seq.ops.attention import eager, eager_additive, memory
+from attn_seq2seq.ops.attention import eager, eager_additive, memory, prepared
 from attn_seq2seq_kernels.gpu import tiles
 from machine import HAS_GPU, HAS_NUMBA, HAS_TRITON, running_kernels
 
@@ -53,8 +53,8 @@ def short_rows_count_as_long(monkeypatch):
 
 def _backend(name, monkeypatch):
     if name == "reference":  # the route under export and torch.func
-        for question in ("is_traced", "needs_plain_ops"):
-            monkeypatch.setattr(memory, question, lambda: True)
+        monkeypatch.setattr(memory, "is_traced", lambda: True)
+        monkeypatch.setattr(prepared, "needs_plain_ops", lambda: True)
     if name == "eager as on a GPU":
         monkeypatch.setattr(eager, "may_look", lambda keys: False)
         monkeypatch.setattr(eager_additive, "can_read", lambda tensor: False)

@@ -19,11 +19,14 @@ DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 
 
 class OracleMemory:
+    """Inside, everything has axes for heads and queries."""
+
     def __init__(self, keys, values=None, *, score=None, scale=1.0, lengths=None, keep_mask=None, batch_first=True):
         values = keys if values is None else values
-        self.keys, self.values = (keys, values) if batch_first else (keys.transpose(0, 1), values.transpose(0, 1))
-        self.score, self.scale, self.batch_first = score, scale, batch_first
-        self.keep = torch.ones(self.keys.shape[:2], dtype=torch.bool, device=keys.device)
+        keys, values = (keys, values) if batch_first else (keys.transpose(0, 1), values.transpose(0, 1))
+        self.has_heads, self.score, self.scale, self.batch_first = keys.dim() == 4, score, scale, batch_first
+        self.keys, self.values = self._with_heads(keys), self._with_heads(values)
+        self.keep = torch.ones(len(keys), keys.shape[-2], dtype=torch.bool, device=keys.device)
         if lengths is not None:
             self.keep = self.keep.cumsum(1) <= torch.as_tensor(lengths, device=keys.device)[:, None]
         if keep_mask is not None:
@@ -34,29 +37,50 @@ class OracleMemory:
         other.keys, other.values, other.keep = self.keys[index], self.values[index], self.keep[index]
         return other
 
-    def attend(self, query, *, keep_mask=None, features=None, need_weights=True):
-        single = query.dim() == 2
-        query = query[:, None] if single else query if self.batch_first else query.transpose(0, 1)
-        keep = self.keep[:, None]
+    def _with_heads(self, tensor):
+        return tensor if self.has_heads else tensor[:, None]
+
+    def _with_queries(self, tensor, rank=4):
+        tensor = self._with_heads(tensor)
+        return tensor if tensor.dim() == rank else tensor[:, :, None]
+
+    def _like(self, given, result):
+        result = result if self.has_heads else result[:, 0]
+        return result if result.dim() == given.dim() else result[..., 0, :]
+
+    def _scores(self, query, keep_mask, features, bias_counts):
+        query = self._with_queries(query if self.batch_first or query.dim() == 2 else query.transpose(0, 1))
+        keep = self.keep[:, None, None]
         if keep_mask is not None:
-            keep = keep & (keep_mask if keep_mask.dim() == 3 else keep_mask[:, None])
-        if isinstance(self.score, Additive):
-            total = query[:, :, None] + self.keys[:, None]
-            if features is not None:
-                total = total + (features if features.dim() == 4 else features[:, None]) @ self.score.feature_weight.T
-            scores = getattr(torch, self.score.activation)(total) @ self.score.vector.flatten()
-            if self.score.bias is not None:
-                scores = scores + 0 * self.score.bias.sum()  # a softmax ignores it
-        else:
-            scores = torch.einsum("bnk,bsk->bns", query, self.keys)
-        scores = (scores * self.scale).masked_fill(~keep & keep.any(-1, keepdim=True), -torch.inf)
-        weights = scores.softmax(-1) * keep
-        context = torch.einsum("bns,bsv->bnv", weights, self.values)
-        if single:
-            context, weights = context[:, 0], weights[:, 0]
-        elif not self.batch_first:
-            context = context.transpose(0, 1)
-        return context, weights if need_weights else None
+            keep = keep & (keep_mask[:, None, None] if keep_mask.dim() == 2 else self._with_queries(keep_mask))
+        if not isinstance(self.score, Additive):
+            return torch.einsum("bhnk,bhsk->bhns", query, self.keys) * self.scale, keep
+        total, weight = query[..., None, :] + self.keys[:, :, None], self.score.feature_weight
+        if features is not None:
+            total = total + self._with_queries(features, 5) @ (weight.T if weight.dim() == 2 else weight.mT[:, None])
+        vector = torch.atleast_2d(self.score.vector).expand(self.keys.shape[1], -1)
+        scores = torch.einsum("bhnsk,hk->bhns", getattr(torch, self.score.activation)(total), vector)
+        if self.score.bias is not None:
+            scores = scores + bias_counts * self.score.bias.view(-1, 1, 1)
+        return scores * self.scale, keep
+
+    def _sum(self, given, weights):
+        context = self._like(given, torch.einsum("bhns,bhsv->bhnv", weights, self.values))
+        return context if self.batch_first or context.dim() == 2 else context.transpose(0, 1)
+
+    def attend(self, query, *, keep_mask=None, features=None, need_weights=True):
+        scores, keep = self._scores(query, keep_mask, features, bias_counts=0)  # a softmax ignores it
+        weights = scores.masked_fill(~keep & keep.any(-1, keepdim=True), -torch.inf).softmax(-1) * keep
+        return self._sum(query, weights), self._like(query, weights) if need_weights else None
+
+    def scores(self, query, *, keep_mask=None, features=None):
+        scores, keep = self._scores(query, keep_mask, features, bias_counts=1)
+        scores = self._like(query, scores.masked_fill(~keep, -torch.inf))
+        return scores if scores.dtype == torch.float64 else scores.float()
+
+    def weighted_sum(self, weights):
+        kept = self._with_queries(weights).masked_fill(~self.keep[:, None, None], 0)
+        return self._sum(weights, kept.to(self.values.dtype))
 
 
 class Tensors(SimpleNamespace):
@@ -85,21 +109,33 @@ class Tensors(SimpleNamespace):
         return Tensors(**vars(self) | fresh)
 
 
-def tensors(score="dot", batch=2, source=5, width=8, value_width=None, queries=None, features=None):
+def tensors(score="dot", batch=2, source=5, width=8, value_width=None, queries=None, features=None, heads=None):
+    """With heads, each has parameters of its own."""
     activation, feature_width = SCORES[score]
-    feature_width = features or feature_width
-    leading = (batch,) if queries is None else (batch, queries)
+    feature_width, each = features or feature_width, () if heads is None else (heads,)
+    leading = (batch, *each) if queries is None else (batch, *each, queries)
     shrink = max(width, 1) ** -0.5
     return Tensors(
         activation=activation,
         query=torch.randn(*leading, width) * (1 if activation else shrink),
-        keys=torch.randn(batch, source, width),
-        values=None if value_width is None else torch.randn(batch, source, value_width),
-        vector=torch.randn(width) * shrink if activation else None,
-        bias=torch.randn(1) if activation else None,
-        feature_weight=torch.randn(width, feature_width) * 0.5 if feature_width else None,
+        keys=torch.randn(batch, *each, source, width),
+        values=None if value_width is None else torch.randn(batch, *each, source, value_width),
+        vector=torch.randn(*each, width) * shrink if activation else None,
+        bias=torch.randn(heads or 1) if activation else None,
+        feature_weight=torch.randn(*each, width, feature_width) * 0.5 if feature_width else None,
         features=torch.randn(*leading, source, feature_width) if feature_width else None,
     )
+
+
+def through_halves(step_mask=None, **options):
+    """Sigmoid attention."""
+
+    def program(make, t):
+        memory = t.memory(make, **options)
+        weights = memory.scores(t.query, keep_mask=step_mask, features=t.features).sigmoid()
+        return memory.weighted_sum(weights), weights
+
+    return program
 
 
 def one_step(step_mask=None, **options):

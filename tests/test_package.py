@@ -52,7 +52,7 @@ def test_check_runs_on_the_kernels(monkeypatch):
     monkeypatch.setattr(check, "_CASES", {"small": check._Case("tanh", 2, 1, 9, 16, 8, 3)})
     with running_kernels():
         findings = [found for case in check.run(DEVICE, "triton") for found in case]
-    assert len(findings) == 15 and all(found.passed for found in findings)
+    assert len(findings) == 22 and all(found.passed for found in findings)
 
 
 def test_a_wheel_runs_outside_the_checkout(tmp_path):

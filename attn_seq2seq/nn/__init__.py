@@ -2,7 +2,7 @@
 
 from .attention import AdditiveAttention, Attention, DotAttention, GeneralAttention, LocationAttention
 from .decoder import AttentionDecoder, DecoderState
-from .gru import GRUStep
+from .steps import GRUStep, LinearStep, LSTMStep
 from .textbook import AttentionEncoderDecoder
 
 __all__ = [
@@ -14,5 +14,7 @@ __all__ = [
     "DotAttention",
     "GRUStep",
     "GeneralAttention",
+    "LSTMStep",
+    "LinearStep",
     "LocationAttention",
 ]

@@ -15,7 +15,7 @@ from ..ops.cells.step import CellLoop
 from ..ops.output_loss import output_loss, summed_loss
 from . import layers
 from .attention import Attention
-from .gru import call_gru
+from .steps import call_cell
 
 
 class DecoderState(NamedTuple):
@@ -53,7 +53,7 @@ class _CalledCell:
         return embedded
 
     def step(self, tokens: Tensor, feed: Tensor | None, hidden: Tensor) -> Tensor:
-        return call_gru(self._cell, tokens if feed is None else torch.cat((tokens, feed), -1), hidden)
+        return call_cell(self._cell, tokens if feed is None else torch.cat((tokens, feed), -1), (hidden,))[0]
 
 
 class DecoderMemory(NamedTuple):

@@ -11,6 +11,8 @@ from typing import Any
 
 from torch import nn
 
+from ..ops.cells.affine import Weights
+
 
 def is_plain(layer: nn.Module, kind: type[nn.Module]) -> bool:
     return has_forward_of(layer, kind) and not layer._forward_pre_hooks and not _has_other_hooks(layer)
@@ -54,3 +56,8 @@ def folded_linear(layer: Any, name: str) -> nn.Linear:
         )
     fold(layer, nn.Linear, name, layer.in_features)
     return layer  # type: ignore[no-any-return]
+
+
+def cell_weights(cell: nn.Module, layer: int) -> Weights:
+    suffix = f"_l{layer}" if isinstance(cell, nn.RNNBase) else ""
+    return Weights(*[getattr(cell, name + suffix, None) for name in Weights._fields])

@@ -7,7 +7,7 @@ from ..ops import backends, checks
 from ..ops.attention import arguments
 from ..ops.attention.arguments import Lengths
 from ..ops.attention.memory import AttentionMemory
-from .gru import GRUStep
+from .steps import GRUStep
 
 
 class AttentionEncoderDecoder(nn.Module):

@@ -73,11 +73,16 @@ class Slots:
     def __init__(self, shared: Sequence[Tensor | None], loop: Loop | None) -> None:
         wanted = torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in shared)
         self._shared, self._loop = shared, loop if wanted else None
+        self.wanted = self._loop is not None
         self._slot: Tensor | None = None
-        self._steps_left = 0
+        self._taken: dict[str, int] = {}
 
-    def take(self) -> Tensor | None:
-        if self._steps_left <= 0 and self._loop is not None:
+    def take(self, kind: str = "") -> Tensor | None:
+        """A slot serves `STEPS_PER_NODE` calls of each kind."""
+        if self._loop is None:
+            return None
+        taken = self._taken.get(kind, 0)
+        if taken == STEPS_PER_NODE or self._slot is None:
             if torch.compiler.is_compiling():
                 present = [tensor is not None for tensor in self._shared]
                 self._slot = _compiled_slot([tensor for tensor in self._shared if tensor is not None], present)
@@ -85,8 +90,8 @@ class Slots:
                 return None
             else:
                 self._slot = _collect(self._loop, *self._shared)
-            self._steps_left = STEPS_PER_NODE
-        self._steps_left -= 1
+            self._taken, taken = {}, 0
+        self._taken[kind] = taken + 1
         return self._slot
 
 
@@ -221,4 +226,4 @@ def outer_sum(left: Tensor, right: Tensor) -> Tensor:
     # A matmul with inner size 1 is slow on a CPU, and on CUDA goes through Triton, which may be what is missing.
     if left.shape[-2] == 1:
         return left.mT * right
-    return torch.bmm(left.mT, right) if left.dim() == 3 else torch.mm(left.T, right)
+    return torch.bmm(left.mT, right) if left.dim() == 3 else left.mT @ right

@@ -1,11 +1,11 @@
 """What every backend takes and gives."""
 
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
-from .rows import FactorRow, factor_row
+from .rows import FactorRow, factor_row, saved_row
 
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 MAX_WIDTH = 4096
@@ -17,7 +17,10 @@ class KernelError(RuntimeError):
 
 
 class Source(NamedTuple):
-    """What the steps of a loop share. A backend gets it checked, batch first, on one device."""
+    """What the steps of a loop share. A backend gets it checked, batch first, on one device.
+
+    With heads, the keys and values have H after B, and each parameter of the score starts with H.
+    """
 
     keys: Tensor  # (B,S,K)
     values: Tensor | None = None  # (B,S,V); None means the keys
@@ -37,6 +40,10 @@ class Source(NamedTuple):
         return self.keys if self.values is None else self.values
 
     @property
+    def has_heads(self) -> bool:
+        return self.keys.dim() == 4
+
+    @property
     def feature_width(self) -> int:
         return 0 if self.feature_weight is None else self.feature_weight.shape[-1]
 
@@ -46,9 +53,9 @@ class Source(NamedTuple):
 
 
 class Step(NamedTuple):
-    """What one step brings."""
+    """What one step brings. With heads, each has H after B; a mask may still be (B,S) or (B,1,S)."""
 
-    query: Tensor  # (B,K) or (B,N,K)
+    query: Tensor  # (B,K) or (B,N,K); for the part "sum", the weights, (B,S) or (B,N,S)
     features: Tensor | None = None  # (B,S,F) or (B,N,S,F), following the query
     keep_mask: Tensor | None = None  # (B,S), (B,1,S) or (B,N,S)
 
@@ -59,12 +66,15 @@ class Options(NamedTuple):
     context_dtype: torch.dtype
     weights_dtype: torch.dtype | None  # None: the weights are not wanted
     save: bool = True  # whether a backward step may follow
+    part: str = "attend"  # or a half of that: "scores", which come in place of the weights, or "sum"
 
 
 class Results(NamedTuple):
-    context: Tensor
-    weights: Tensor | None
-    saved: Tensor | None  # for the same backend's backward step
+    """Tensors, or their shapes; None for what a part does not give."""
+
+    context: Any
+    weights: Any
+    saved: Any  # for the same backend's backward step
 
 
 class Upstream(NamedTuple):
@@ -77,13 +87,49 @@ class Upstream(NamedTuple):
 class StepGradients(NamedTuple):
     query: Tensor
     features: Tensor | None
-    factors: Tensor  # (B,N,width): a `rows.FactorRow` per query, in fp32 or better
+    factors: Tensor  # see `factor_shape`; in fp32 or better
 
 
 class AdditiveGradients(NamedTuple):
     keys: Tensor
     vector: Tensor
     feature_weight: Tensor | None
+
+
+def source_for(source: Source, part: str) -> Source:
+    """Without what that part does not read. To the sum, the values are the keys."""
+    if part == "sum":
+        return Source(source.summed, lengths=source.lengths, keep_mask=source.keep_mask)
+    if source.bias is not None:
+        return source.replace(bias=source.bias.contiguous() if part == "scores" else None)
+    return source
+
+
+def result_shapes(source: Source, query: Tensor, options: Options) -> Results:
+    """As the kernels give them. The scores save a copy of themselves, and the sum nothing."""
+    leading, (source_length, value_width) = query.shape[:-1], source.summed.shape[-2:]
+    context, weights = (*leading, value_width), (*leading, source_length)
+    if options.part != "attend":
+        return Results(None, weights, weights) if options.part == "scores" else Results(context, None, None)
+    saved = (*leading, saved_row(source_length, value_width).width)
+    return Results(context, None if options.weights_dtype is None else weights, saved)
+
+
+def factor_shape(source: Source, query: Tensor, part: str) -> tuple[int, ...]:
+    """(B,N,width) or (B,H,N,width). The scores leave a whole `rows.FactorRow`, and the sum [grad_context | weights]."""
+    row, queries = source.factor_row, query.shape[-2] if query.dim() == source.keys.dim() else 1
+    return (*source.keys.shape[:-2], queries, row.features - row.grad_context if part == "sum" else row.width)
+
+
+def strides_of(tensor: Tensor | None, trailing: int, has_heads: bool) -> tuple[int, ...]:
+    """(batch, head, query, and the trailing axes' strides). An axis that is absent or broadcast has 0."""
+    if tensor is None:
+        return (0,) * (3 + trailing)
+    strides, count = tensor.stride(), tensor.dim() - trailing
+    leading = [stride if size > 1 else 0 for size, stride in zip(tensor.shape[:count], strides, strict=False)]
+    if not has_heads:
+        leading.insert(1, 0)
+    return (*leading, *[0] * (3 - len(leading)), *strides[count:])
 
 
 class Backend(Protocol):
@@ -95,10 +141,10 @@ class Backend(Protocol):
 
     def forward(self, step: Step) -> Results: ...
 
-    def backward(self, step: Step, saved: Tensor, upstream: Upstream, need_features: bool) -> StepGradients: ...
+    def backward(self, step: Step, saved: Any, upstream: Upstream, need_features: bool) -> StepGradients: ...
 
     def additive_gradients(self, factors: Tensor) -> AdditiveGradients:
-        """From the factors (B, steps, width) of many steps."""
+        """From the factors (B, steps, width), or (B, H, steps, width), of many steps."""
 
 
 State = tuple[Tensor, ...]  # a recurrent cell's, each part (B,H); the first is the hidden state
@@ -107,7 +153,7 @@ State = tuple[Tensor, ...]  # a recurrent cell's, each part (B,H); the first is 
 class GateGradients(NamedTuple):
     from_input: Tensor
     from_hidden: Tensor
-    state: State  # through the gates alone
+    state: tuple[Any, ...]  # through the gates alone; None for a part that they do not read
 
 
 class Gates(Protocol):

@@ -53,7 +53,7 @@ def factor_row(source_length: int, key_width: int, value_width: int, feature_wid
 
 
 class FactorParts(NamedTuple):
-    """Factor rows, taken apart. Each part is (B, queries, .), and the features (B, queries, S, F)."""
+    """Factor rows, taken apart. Each part is (..., queries, .), and the features (..., queries, S, F)."""
 
     query: Tensor
     grad_scores: Tensor
@@ -63,7 +63,7 @@ class FactorParts(NamedTuple):
 
 
 def join_factors(parts: FactorParts) -> Tensor:
-    return torch.cat([part.flatten(2) for part in parts if part is not None], -1)
+    return torch.cat([part.flatten(parts.query.dim() - 1) for part in parts if part is not None], -1)
 
 
 def split_factors(factors: Tensor, row: FactorRow, feature_width: int) -> FactorParts:
@@ -72,8 +72,11 @@ def split_factors(factors: Tensor, row: FactorRow, feature_width: int) -> Factor
     return FactorParts(query, grad_scores, grad_context, weights, features)
 
 
-def stack_halves(factors: Tensor, row: FactorRow) -> tuple[Tensor, Tensor]:
-    """(per position, per column), with two rows for each query. For a dot score whose keys are the values."""
-    halves = factors.reshape(factors.shape[0], 2 * factors.shape[1], row.grad_context)
-    per_column, per_position = halves.split_with_sizes((row.grad_scores, row.grad_context - row.grad_scores), -1)
-    return per_position, per_column
+def stack_halves(factors: Tensor, row: FactorRow) -> Tensor:
+    """Two rows [per column | per position] for each query. For a dot score whose keys are the values."""
+    return factors.reshape(*factors.shape[:-2], 2 * factors.shape[-2], row.grad_context)
+
+
+def summed_half(factors: Tensor, row: FactorRow) -> Tensor:
+    """[grad_context | weights]"""
+    return factors[..., row.grad_context : row.features]

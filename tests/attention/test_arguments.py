@@ -14,7 +14,7 @@ LOCATION = Additive(ones(8), feature_weight=ones(8, 3))
     ("changes", "message"),
     [
         ({"keys": ones(2, 8)}, r"keys must have shape \(B,S,K\), got \(2, 8\)"),
-        ({"keys": ones(2, 1, 5, 8)}, "reserved for heads"),
+        ({"keys": ones(2, 1, 1, 5, 8)}, r"with heads, \(B,H,S,K\)"),
         ({"keys": [[1.0]]}, "keys must be a tensor, got list"),
         ({"keys": ones(2, 5, 8).long()}, "keys must be floating point .* got torch.int64"),
         ({"values": ones(2, 4, 8)}, r"values .* \(2, 5\) as in keys, got \(2, 4, 8\)"),

@@ -12,7 +12,7 @@ from attn_seq2seq.nn import GRUStep
 from attn_seq2seq.ops import backends
 from attn_seq2seq.ops.attention import eager
 from machine import DEVICE, Ops, child_environment, running_kernels
-from oracle import SCORES, assert_as_reference, one_step, tensors
+from oracle import SCORES, assert_as_reference, one_step, tensors, through_halves
 
 
 @pytest.fixture
@@ -174,6 +174,14 @@ def test_a_kernel_that_fails_to_compile(as_if_on_a_gpu, score, kernel):
         _falls_back_with_one_warning(score, "Failed to find C compiler")
         with pytest.raises(RuntimeError, match=f"{kernel}.*Failed to find C compiler"):
             assert_as_reference(one_step(), tensors(score), "triton")
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("kernel", ["attention_forward", "attention_backward", "additive_gradients"])
+def test_halves_with_heads_fall_back_too(as_if_on_a_gpu, kernel):
+    with pytest.MonkeyPatch.context() as patch, pytest.warns(RuntimeWarning, match="C compiler"):
+        _break(patch, kernel)
+        assert_as_reference(through_halves(lengths=[5, 2]), tensors("location", heads=2), "auto", torch.float16)
 
 
 @pytest.mark.kernels

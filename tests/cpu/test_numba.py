@@ -161,14 +161,14 @@ with event.install_recorder("numba:run_pass") as passes, torch.no_grad():
         assert weights.sum() == size
         print(len(passes.buffer))
 from attn_seq2seq_kernels.cpu import attention
-print(*(name for name, kernel in vars(attention).items() if "compiled" in getattr(kernel, "__dict__", ())))
+print(*(kernel.name for pair in attention.KERNELS.values() for kernel in pair if "compiled" in vars(kernel)))
 """
 
 
 def _compiles(**environment):
     found = subprocess.check_output([sys.executable, "-c", _COUNT_COMPILES], env=child_environment() | environment)
     *counts, kernels = found.decode().splitlines()
-    assert kernels == "dot_forward" and len(set(counts)) == 1  # only what is used, and once for all sizes
+    assert kernels == "attention_forward" and len(set(counts)) == 1  # only what is used, and once for all sizes
     return int(counts[0])
 
 

@@ -4,17 +4,17 @@ import pytest
 import torch
 
 import rig
-from attn_seq2seq.nn import GRUStep
-from oracle import one_step, ours, results, tensors
+from attn_seq2seq.nn import GRUStep, LSTMStep
+from oracle import one_step, ours, results, tensors, through_halves
 
 pytestmark = [pytest.mark.kernels, pytest.mark.rig]
 
 
-def compile_step(target, inputs, dtype, masked=False):
-    batch, source, _ = inputs.keys.shape
+def compile_step(target, inputs, dtype, masked=False, step=one_step):
+    batch, source = len(inputs.keys), inputs.keys.shape[-2]
     keep = torch.ones(batch, source, dtype=torch.bool) if masked else None
     with rig.offline(target) as launches:
-        program = one_step(keep, lengths=[source] * batch, keep_mask=keep)
+        program = step(keep, lengths=[source] * batch, keep_mask=keep)
         results(program, ours("triton"), inputs.leaves(dtype, device="cpu"))
     return launches
 
@@ -26,9 +26,11 @@ def test_every_kernel_compiles(target):
         *compile_step(target, tensors("coverage", 1, 1, 1, 1, queries=1), torch.float32),
         *compile_step(target, tensors("location", 2, 20, 128, 512, features=32), torch.bfloat16),
         *compile_step(target, tensors("dot", 1, 2, 4096, 4096), torch.float32),  # the most shared memory
+        *compile_step(target, tensors("location", 1, 1, 1, heads=1), torch.float16, step=through_halves),
     ]
     with rig.offline(target) as gru_launches:
         GRUStep(torch.nn.GRUCell(1, 1), backend="triton")(torch.ones(1, 1), torch.ones(1, 1)).backward()
+        LSTMStep(torch.nn.LSTMCell(1, 1), backend="triton")(torch.ones(1, 1), (torch.ones(1, 1),) * 2)[0].backward()
     assert {found.name for found in launches + gru_launches} == {
         "attention_forward",
         "attention_forward_merge",
@@ -37,6 +39,8 @@ def test_every_kernel_compiles(target):
         "additive_gradients",
         "gru_forward",
         "gru_backward",
+        "lstm_forward",
+        "lstm_backward",
     }
 
 
@@ -70,6 +74,20 @@ def test_additive_has_no_spills(shape):
     *sizes, features = shape
     launches = compile_step("sm_90", tensors("tanh", *sizes, features=features), torch.bfloat16)
     assert {found.name: found.resources()["stack"] for found in launches} == {found.name: 0 for found in launches}
+
+
+@pytest.mark.parametrize(
+    ("target", "score", "features"), [("sm_80", "dot", None), ("sm_90", "tanh", 0), ("sm_90", "tanh", 32)]
+)
+def test_halves_heads_and_the_lstm_have_no_spills(target, score, features):
+    launches = compile_step(
+        target, tensors(score, 2, 50, 512, 512, features=features), torch.bfloat16, step=through_halves
+    )
+    launches += compile_step(target, tensors(score, 2, 50, 64, 64, features=features, heads=8), torch.bfloat16)
+    with rig.offline(target) as cell_launches:
+        state = torch.ones(2, 1024).bfloat16()
+        LSTMStep(torch.nn.LSTMCell(1024, 1024).bfloat16(), backend="triton")(state, (state, state))[0].sum().backward()
+    assert [found.name for found in launches + cell_launches if found.resources()["stack"]] == []
 
 
 def test_fp32_features_do_not_use_tf32():

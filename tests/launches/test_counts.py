@@ -8,7 +8,7 @@ from attn_seq2seq import AttentionEncoderDecoder, attend
 from attn_seq2seq.nn import AttentionDecoder, DotAttention, GeneralAttention, LocationAttention
 from attn_seq2seq.search import beam_search
 from machine import Ops, interpreted
-from oracle import SCORES, OracleMemory, ours, tensors
+from oracle import SCORES, OracleMemory, one_step, ours, tensors, through_halves
 
 pytestmark = [pytest.mark.kernels, pytest.mark.rig]
 every_score = pytest.mark.parametrize("score", SCORES)
@@ -91,6 +91,43 @@ def test_a_batch_that_shrinks_at_every_step_writes_one_dense_gradient(name):
             loss = loss + memory.attend(inputs.query[:batch])[0].sum()
         torch.autograd.grad(loss, inputs.keys)
     assert ops.writing(inputs.keys[0].numel()) == ["bmm"]
+
+
+@every_score
+@pytest.mark.parametrize(("step", "each_way"), [(one_step, 1), (through_halves, 2)], ids=["whole", "halves"])
+def test_all_heads_take_one_launch_for_a_step_or_a_half(score, step, each_way):
+    inputs = on_cpu(tensors(score, heads=3, source=5 if step is one_step else 40_000))
+    with rig.offline() as launches:
+        step()(ours("triton"), inputs)[0].sum().backward()
+    steps = ["attention_forward"] * each_way + ["attention_backward"] * each_way
+    assert [launch.name for launch in launches] == steps + ["additive_gradients"] * (score != "dot")
+
+
+_NAMES = ["eager", "triton", pytest.param("numba", marks=pytest.mark.numba)]
+
+
+@pytest.mark.parametrize("name", _NAMES)
+def test_heads_split_by_view_and_transpose_are_not_copied(name):
+    encoded, query = torch.randn(2, 400, 256, requires_grad=True), torch.randn(2, 4, 64)
+    with rig.offline(), Ops() as ops:
+        memory = ours(name)(encoded.view(2, 400, 4, 64).transpose(1, 2), lengths=[400, 9])
+        memory.attend(query)
+        memory.weighted_sum(memory.scores(query).sigmoid())
+    assert ops.writing(encoded.numel() // 4) == []
+
+
+@pytest.mark.parametrize("name", _NAMES)
+@pytest.mark.parametrize("score", ["dot", "tanh"])
+@pytest.mark.parametrize("value_width", [None, 256])
+def test_twenty_steps_through_the_halves_write_at_most_four_dense_tensors(name, score, value_width):
+    inputs = on_cpu(tensors(score, 8, 400, 256, value_width))
+    with rig.offline() as launches:
+        memory = inputs.memory(ours(name), lengths=[400, 9] * 4)
+        loss = sum(memory.weighted_sum(memory.scores(inputs.query).sigmoid()).sum() for _ in range(20))
+        with Ops() as ops:
+            torch.autograd.grad(loss, [tensor for tensor in (inputs.keys, inputs.values) if tensor is not None])
+    kernel_writes = score == "tanh"  # by a kernel, or block by block
+    assert 1 <= len(ops.writing(inputs.keys.numel())) + kernel_writes <= 4 and bool(launches) == (name == "triton")
 
 
 def _bytes_kept(make, inputs):

@@ -7,9 +7,9 @@ import torch
 from torch import nn
 
 import rig
-from attn_seq2seq.nn import GRUStep
+from attn_seq2seq.nn import GRUStep, LSTMStep
 from attn_seq2seq_kernels.gpu import launch
-from oracle import DTYPES, SCORES, assert_as_reference, error, one_step, ours, results, tensors
+from oracle import DTYPES, SCORES, assert_as_reference, error, one_step, ours, results, tensors, through_halves
 
 pytestmark = [pytest.mark.kernels, pytest.mark.rig]
 every_target = pytest.mark.parametrize("target", ["sm_80", "sm_90"])
@@ -64,22 +64,21 @@ def test_features_on_hoppers_tensor_cores(poisoned_buffers, width, features):
 
 @every_target
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-def test_the_gru_gates(poisoned_buffers, target, dtype):
-    cell, state = nn.GRUCell(300, 300).to(dtype), torch.randn(2, 300).to(dtype)
+@pytest.mark.parametrize(("name", "kind", "stepper"), [("gru", nn.GRUCell, GRUStep), ("lstm", nn.LSTMCell, LSTMStep)])
+def test_the_gates(poisoned_buffers, target, dtype, name, kind, stepper):
+    cell, state = kind(300, 300).to(dtype), torch.randn(2, 300).to(dtype)
 
-    def step(precision, wrap):
+    def step(precision, wrap=lambda own: own):
         own, hidden = copy.deepcopy(cell).to(precision), state.to(precision).requires_grad_()
-        new = wrap(own)(hidden, hidden)
-        return new, *torch.autograd.grad(new, [hidden, *own.parameters()], hidden.detach())
+        new = [wrap(own)(hidden, hidden)] if name == "gru" else wrap(own)(hidden, (hidden, hidden))
+        return *new, *torch.autograd.grad(new, [hidden, *own.parameters()], [hidden.detach()] * len(new))
 
     def check():
-        fused = step(dtype, lambda own: GRUStep(own, backend="triton"))
-        for exact, eager, got in zip(
-            step(torch.float64, lambda own: own), step(dtype, lambda own: own), fused, strict=True
-        ):
+        fused = step(dtype, lambda own: stepper(own, backend="triton"))
+        for exact, eager, got in zip(step(torch.float64), step(dtype), fused, strict=True):
             assert error(got, exact) <= 2 * error(eager, exact) + 1e-5
 
-    assert first_and_cached(target, check) == {"gru_forward", "gru_backward"}
+    assert first_and_cached(target, check) == {f"{name}_forward", f"{name}_backward"}
 
 
 @pytest.mark.parametrize(("score", "value_width"), [("dot", None), ("tanh", 512)])
@@ -104,3 +103,18 @@ def test_a_tile_of_positions_shares_one_load_of_the_feature_weight():
         return [found.counts.traffic["load", "feature_weight"].bytes / (width * 32 * 2) for found in launches]
 
     assert loaded(128) == [1, 1] and loaded(512) == [2, 2]
+
+
+@every_target
+@pytest.mark.parametrize(
+    ("score", "dtype", "width"),
+    [("dot", torch.float32, 37), ("coverage", torch.float16, 64), ("location", torch.bfloat16, 256)],
+    ids=str,
+)
+def test_heads_and_the_halves(poisoned_buffers, short_rows_count_as_long, target, score, dtype, width):
+    options = {"lengths": [70], "keep_mask": torch.rand(1, 80) < 0.9, "scale": 0.5}
+
+    def program(make, t):
+        return *through_halves(**options)(make, t), *one_step(**options)(make, t)
+
+    assert emulated(target, program, tensors(score, 1, 80, width, 32, heads=2), dtype) >= STEP_KERNELS

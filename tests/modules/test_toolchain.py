@@ -9,6 +9,7 @@ from torch import distributed, nn
 from torch._dynamo.testing import CompileCounterWithBackend
 
 from attn_seq2seq import Additive, AttentionEncoderDecoder, AttentionMemory, FusedAttention, attend
+from attn_seq2seq.nn import LinearStep, LSTMStep
 from attn_seq2seq_kernels.interface import Options, Source, Step
 from machine import DEVICE, running_kernels
 from oracle import SCORES, OracleMemory, assert_as_reference, one_step, ours, tensors
@@ -163,6 +164,68 @@ def test_vmap_of_grad(backend, score):
         return torch.func.vmap(torch.func.grad(loss), (None, 0))(t.keys, torch.stack((t.query, -t.query)))
 
     assert_same(per_sample(ours(backend)), per_sample(OracleMemory))
+
+
+class _HalvesAndCells(nn.Module):
+    """Two steps of everything that takes heads or halves, or steps a layer."""
+
+    def __init__(self, make, linear, lstm):
+        super().__init__()
+        self.makers = make, linear, lstm
+        self.cell, self.project = nn.LSTMCell(8, 8), nn.Linear(8, 8)
+        self.vector, self.bias = nn.Parameter(torch.randn(2, 4)), nn.Parameter(torch.randn(2))
+
+    def forward(self, encoded, lengths):
+        make, linear, lstm = self.makers
+        keys, score = encoded.unflatten(2, (2, 4)).transpose(1, 2), Additive(self.vector, bias=self.bias)
+        memory, project, cell = make(keys, score=score, lengths=lengths), linear(self.project), lstm(self.cell)
+        state = (encoded[:, 0], encoded[:, 1])
+        for _ in range(2):
+            query = project(state[0]).unflatten(1, (2, 4))
+            context = memory.weighted_sum(memory.scores(query).sigmoid()) + memory.attend(query)[0]
+            state = cell(context.flatten(1), state)
+        return state
+
+
+def _halves_and_cells(backend, device=DEVICE):
+    """(ours, the plain one on the same parameters, inputs)"""
+
+    def make(keys, score, lengths):
+        return AttentionMemory(keys, score=score, lengths=lengths, backend=backend)
+
+    model = _HalvesAndCells(make, LinearStep, lambda cell: LSTMStep(cell, backend=backend)).to(device)
+    plain = copy.copy(model)
+    plain.makers = OracleMemory, lambda layer: layer, lambda cell: cell
+    return (
+        model,
+        plain,
+        (torch.randn(3, 5, 8, device=device, requires_grad=True), torch.tensor([5, 2, 3], device=device)),
+    )
+
+
+def test_compile_the_halves_heads_and_layers(backend, counter):
+    model, plain, inputs = _halves_and_cells(backend)
+    got = with_gradients(torch.compile(model, backend=counter, fullgraph=True, dynamic=True)(*inputs), model, inputs[0])
+    assert_same(got, with_gradients(plain(*inputs), model, inputs[0]))
+    assert our_ops(counter) == (set() if backend == "eager" else {"attend"})
+
+
+def test_func_and_export_of_the_halves_heads_and_layers():
+    model, plain, (encoded, lengths) = _halves_and_cells("auto", "cpu")
+    got, wanted = (torch.func.jacrev(each)(encoded, lengths) for each in (model, plain))
+    assert_same(got, wanted)
+    sizes = ({0: torch.export.Dim("batch", min=2)}, {0: torch.export.Dim.AUTO})
+    exported = torch.export.export(model, (encoded.detach(), lengths), dynamic_shapes=sizes).module()
+    assert_same(exported(encoded[:2].detach(), lengths[:2]), plain(encoded[:2], lengths[:2]))
+
+
+def test_autocast_of_the_halves_heads_and_layers(backend):
+    model, plain, inputs = _halves_and_cells(backend)
+    with torch.autocast(DEVICE.type, torch.bfloat16):
+        state = model(*inputs)
+    assert [part.dtype for part in state] == [torch.bfloat16] * 2
+    wanted = with_gradients(plain(*inputs), model)
+    torch.testing.assert_close(with_gradients(state, model), wanted, atol=0.05, rtol=0.05, check_dtype=False)
 
 
 def test_vmap_of_the_autograd_function(backend):

@@ -17,39 +17,52 @@ from .scores import Additive, Dot
 Lengths = Tensor | Sequence[int]
 
 
-def keys_and_values(keys: Tensor, values: Tensor | None, batch_first: bool, name: str = "keys") -> tuple[int, int]:
-    """Returns (B, S)."""
+def keys_and_values(
+    keys: Tensor, values: Tensor | None, batch_first: bool, name: str = "keys", heads: bool = False
+) -> tuple[int, int]:
+    """Returns (B, S). `heads` allows (B,H,S,K)."""
     axes = "B,S" if batch_first else "S,B"
     floating(name, keys)
-    if keys.dim() != 3:
-        hint = "; rank 4 is reserved for heads" if keys.dim() == 4 else ""
+    if heads and keys.dim() == 4:
+        if not batch_first or keys.shape[1] == 0:
+            raise ValueError(
+                f"{name} with heads must be (B,H,S,K), with batch_first and H > 0; got {tuple(keys.shape)}"
+            )
+        axes = "B,H,S"
+    elif keys.dim() != 3:
+        hint = "; with heads, (B,H,S,K)" if heads else "; heads are for attend and AttentionMemory" * (keys.dim() == 4)
         raise ValueError(f"{name} must have shape ({axes},K), got {tuple(keys.shape)}{hint}")
     if values is not None:
         floating("values", values, keys.device)
-        if values.dim() != 3 or values.shape[:2] != keys.shape[:2]:
+        if values.dim() != keys.dim() or values.shape[:-1] != keys.shape[:-1]:
             raise ValueError(
-                f"values must have shape ({axes},V) with ({axes}) = {tuple(keys.shape[:2])} as in keys, "
+                f"values must have shape ({axes},V) with ({axes}) = {tuple(keys.shape[:-1])} as in keys, "
                 f"got {tuple(values.shape)}"
             )
-    return (keys.shape[0], keys.shape[1]) if batch_first else (keys.shape[1], keys.shape[0])
+    return (keys.shape[0], keys.shape[-2]) if batch_first else (keys.shape[1], keys.shape[0])
 
 
-def score(value: Any, width: int, device: torch.device) -> None:
+def score(value: Any, keys: Tensor) -> None:
     if isinstance(value, Dot):
         return
     if not isinstance(value, Additive):
         raise TypeError(f"score must be Dot() or Additive(...), got {value!r}")
-    floating("vector", value.vector, device)
-    shape("vector", value.vector, {"(K,)": (width,), "(1,K)": (1, width)})
+    width, heads = keys.shape[-1], keys.shape[1:-2]
+    floating("vector", value.vector, keys.device)
+    shape(
+        "vector", value.vector, {"(K,)": (width,), "(1,K)": (1, width), **({"(H,K)": (*heads, width)} if heads else {})}
+    )
     if value.bias is not None:
-        floating("bias", value.bias, device)
-        if value.bias.numel() != 1:
-            raise ValueError(f"bias must have one element, got shape {tuple(value.bias.shape)}")
+        floating("bias", value.bias, keys.device)
+        if value.bias.numel() != 1 and not (heads and value.bias.shape == heads):
+            per_head = f", or shape (H,) = {tuple(heads)}" if heads else ""
+            raise ValueError(f"bias must have one element{per_head}, got shape {tuple(value.bias.shape)}")
     if value.feature_weight is not None:
-        floating("feature_weight", value.feature_weight, device)
-        if value.feature_weight.dim() != 2 or value.feature_weight.shape[0] != width:
-            got = tuple(value.feature_weight.shape)
-            raise ValueError(f"feature_weight must have shape (K,F) with K = {width}, got {got}")
+        floating("feature_weight", value.feature_weight, keys.device)
+        got = tuple(value.feature_weight.shape)
+        if got[:-1] != (width,) and got[:-1] != (*heads, width):
+            per_head = f", or (H,K,F) with H = {heads[0]}" if heads else ""
+            raise ValueError(f"feature_weight must have shape (K,F) with K = {width}{per_head}, got {got}")
 
 
 def scale(value: Any) -> float:
@@ -104,28 +117,41 @@ def source_mask(mask: Tensor | None, batch: int, source_length: int, device: tor
     return (mask if mask.dim() == 2 else mask.squeeze(1)).contiguous()
 
 
+def _leading(name: str, value: Tensor, source: Source, last: tuple[str, int], batch_first: bool) -> dict[str, Any]:
+    """Check a query or weights. Gives its leading axes: without the queries' axis, and with it if it has one."""
+    floating(name, value, source.keys.device)
+    axes, sizes, rank = "B,H" if source.has_heads else "B", tuple(source.keys.shape[:-2]), source.keys.dim()
+    got = tuple(value.shape)
+    own = got if batch_first or len(got) != 3 else (got[1], got[0], got[2])
+    if len(own) not in (rank - 1, rank) or own[: rank - 2] != sizes or own[-1] != last[1]:
+        several = f"({axes},N,{last[0]})" if batch_first else f"(N,B,{last[0]})"
+        heads = f", H = {sizes[1]} heads" if source.has_heads else ""
+        raise ValueError(
+            f"{name} must have shape ({axes},{last[0]}) or {several} with batch B = {sizes[0]}{heads} "
+            f"and {'width' if last[0] == 'K' else 'length'} {last[0]} = {last[1]} as in keys, got {got}"
+        )
+    return {axes: sizes} if len(own) < rank else {axes: sizes, f"{axes},N": own[:-1]}
+
+
+def weights(value: Tensor, source: Source) -> None:
+    _leading("weights", value, source, ("S", source.keys.shape[-2]), True)
+
+
 def step(given: Step, source: Source, batch_first: bool) -> None:
     """`source` is batch first already."""
-    query, (batch, source_length, width) = given.query, source.keys.shape
-    floating("query", query, source.keys.device)
-    if query.dim() not in (2, 3) or query.shape[-1] != width or query.shape[0 if batch_first else -2] != batch:
-        raise ValueError(
-            f"query must have shape (B,K) or {'(B,N,K)' if batch_first else '(N,B,K)'} with batch B = {batch} "
-            f"and width K = {width} as in keys, got {tuple(query.shape)}"
-        )
-    leading: dict[str, tuple[int, ...]] = {"B": (batch,)}
-    if query.dim() == 3:
-        leading["B,N"] = (batch, query.shape[1 if batch_first else 0])
+    batch, (source_length, width) = source.keys.shape[0], source.keys.shape[-2:]
+    leading = _leading("query", given.query, source, ("K", width), batch_first)
     if given.keep_mask is not None:
-        _boolean(given.keep_mask, query.device)
-        options = {"B": (batch,), "B,1": (batch, 1), **leading}
+        _boolean(given.keep_mask, source.keys.device)
+        whole = list(leading)[-1]
+        options = {"B": (batch,), "B,1": (batch, 1), whole: leading[whole]}
         shape("keep_mask", given.keep_mask, {f"({axes},S)": (*sizes, source_length) for axes, sizes in options.items()})
     if given.features is None and source.feature_weight is not None:
         raise ValueError("the score has a feature_weight, so every step needs features; pass zeros at the first")
     if given.features is not None:
         if source.feature_weight is None:
             raise ValueError("features were given, but the score has no feature_weight to project them")
-        floating("features", given.features, query.device)
+        floating("features", given.features, source.keys.device)
         tail = (source_length, source.feature_width)
         shape("features", given.features, {f"({axes},S,F)": (*sizes, *tail) for axes, sizes in leading.items()})
 
@@ -134,7 +160,7 @@ def with_query_axis(given: Step, batch_first: bool) -> Step:
     """A step of several queries per source: batch first, with features for each query."""
     query, features = given.query if batch_first else given.query.transpose(0, 1), given.features
     if features is not None and features.dim() == query.dim():
-        features = features.unsqueeze(1).expand(-1, query.shape[1], -1, -1)
+        features = features.unsqueeze(-3).expand(*query.shape[:-1], -1, -1)
     return Step(query, features, given.keep_mask)
 
 

@@ -25,14 +25,14 @@ class Bound:
 
     def __init__(self, call: Call, source: Source, slots: Slots) -> None:
         self.call, self.source, self._slots = call, source, slots
-        self.forward, self._save = call.load(source).forward, call.options.save
+        self.forward, self._save, self._part = call.load(source).forward, call.options.save, call.options.part
 
     def run(self, step: Step) -> Any:
         """(context, weights)"""
         if not self._save:
             context, weights, _ = self.forward(step)
             return context, weights
-        slot = self._slots.take()
+        slot = self._slots.take(self._part)
         if slot is None:
             return _apply_whole((self, step, None), step.query, step.features, *differentiable(self.source))
         return _apply_deferred((self, step, slot.grad_fn), step.query, step.features, slot)
@@ -72,7 +72,7 @@ class AttentionStep(torch.autograd.Function):
     """It takes (bound, step, collector), the query, the features and a slot. Every input costs host time."""
 
     @staticmethod
-    def forward(ctx: Any, given: tuple[Bound, Step, Any], *_: Any) -> tuple[Tensor, Tensor | None]:
+    def forward(ctx: Any, given: tuple[Bound, Step, Any], *_: Any) -> tuple[Tensor | None, Tensor | None]:
         bound, step, ctx.collector = given
         context, weights, saved = bound.forward(step)
         remember(ctx, bound.call, bound.source, step, saved)

@@ -19,8 +19,9 @@ from attn_seq2seq_kernels.interface import (
     Step,
     StepGradients,
     Upstream,
+    factor_shape,
+    result_shapes,
 )
-from attn_seq2seq_kernels.rows import saved_row
 
 from ..deferred import collector_of
 from .autograd import Gradients, remember, step_gradients, whole_gradients
@@ -48,6 +49,7 @@ _STEP = "Tensor query, Tensor? features, Tensor? step_mask"
 def _operator(name: str, rest: str) -> Any:
     schema = (
         "(str backend, str score, float scale, ScalarType context_dtype, ScalarType? weights_dtype, bool save, "
+        "str part, "
         "Tensor keys, Tensor? values, Tensor? vector, Tensor? feature_weight, Tensor? bias, Tensor? lengths, "
         f"Tensor? keep_mask, {rest}) -> (Tensor, Tensor, Tensor)"
     )
@@ -60,7 +62,8 @@ def _unpack(flat: tuple[Any, ...]) -> _Arguments:
 
 
 def _filled(results: tuple[Any, ...]) -> tuple[Tensor, ...]:
-    return tuple(results[0].new_empty(0) if result is None else result for result in results)
+    like = next(result for result in results if result is not None)
+    return tuple(like.new_empty(0, dtype=torch.float32) if result is None else result for result in results)
 
 
 @_operator("attend", f"{_STEP}, Tensor? slot")  # type: ignore[untyped-decorator]
@@ -73,16 +76,12 @@ def attend(*flat: Any) -> tuple[Tensor, ...]:
 @attend.register_fake  # type: ignore[untyped-decorator]
 def _(*flat: Any) -> tuple[Tensor, ...]:
     _, options, source, (query, *_) = _unpack(flat)
-    leading, (source_length, value_width) = query.shape[:-1], source.summed.shape[-2:]
-    context = query.new_empty((*leading, value_width), dtype=options.context_dtype)
-    weights = None
-    if options.weights_dtype is not None:
-        weights = query.new_empty((*leading, source_length), dtype=options.weights_dtype)
-    saved = query.new_empty((*leading, saved_row(source_length, value_width).width), dtype=torch.float32)
-    return _filled(Results(context, weights, saved))
+    dtypes = Results(options.context_dtype, options.weights_dtype, torch.float32)
+    pairs = zip(result_shapes(source, query, options), dtypes, strict=True)
+    return _filled(Results(*(shape and query.new_empty(shape, dtype=dtype) for shape, dtype in pairs)))
 
 
-@_operator("attend_backward", f"{_STEP}, Tensor saved, Tensor? grad_context, Tensor? grad_weights, bool need_features")  # type: ignore[untyped-decorator]
+@_operator("attend_backward", f"{_STEP}, Tensor? saved, Tensor? grad_context, Tensor? grad_weights, bool need_features")  # type: ignore[untyped-decorator]
 def attend_backward(*flat: Any) -> tuple[Tensor, ...]:
     given = _unpack(flat)
     *step, saved, grad_context, grad_weights, need_features = given.rest
@@ -92,8 +91,8 @@ def attend_backward(*flat: Any) -> tuple[Tensor, ...]:
 
 @attend_backward.register_fake  # type: ignore[untyped-decorator]
 def _(*flat: Any) -> tuple[Tensor, ...]:
-    _, _, source, (query, features, *_, need_features) = _unpack(flat)
-    shape = (query.shape[0], query.shape[1] if query.dim() == 3 else 1, source.factor_row.width)
+    _, options, source, (query, features, *_, need_features) = _unpack(flat)
+    shape = factor_shape(source, query, options.part)
     grad_features = features.new_empty(features.shape) if need_features else None
     factors = query.new_empty(shape, dtype=torch.float32)
     return _filled(StepGradients(query.new_empty(query.shape), grad_features, factors))
@@ -103,15 +102,18 @@ def _(*flat: Any) -> tuple[Tensor, ...]:
 def additive_gradients(*flat: Any) -> tuple[Tensor, ...]:
     given = _unpack(flat)
     keys, vector, feature_weight = _filled(given.load().additive_gradients(*given.rest))
-    return keys, vector.clone(), feature_weight.clone()  # views of one buffer, which an operator's may not be
+    return keys, *(view.clone(memory_format=torch.contiguous_format) for view in (vector, feature_weight))
 
 
 @additive_gradients.register_fake  # type: ignore[untyped-decorator]
 def _(*flat: Any) -> tuple[Tensor, ...]:
     _, _, source, (factors,) = _unpack(flat)
     keys = source.keys
+    assert source.vector is not None
     feature_weight = None if source.feature_weight is None else factors.new_empty(source.feature_weight.shape)
-    return _filled(AdditiveGradients(keys.new_empty(keys.shape), factors.new_empty(keys.shape[-1]), feature_weight))
+    return _filled(
+        AdditiveGradients(keys.new_empty(keys.shape), factors.new_empty(source.vector.shape), feature_weight)
+    )
 
 
 class Compiled:
@@ -119,13 +121,14 @@ class Compiled:
 
     def __init__(self, name: str, source: Source, options: Options) -> None:
         self._has_weights, self._has_features = options.weights_dtype is not None, source.feature_weight is not None
+        self._part = options.part
         self._leading = (name, *options._replace(save=True), *source)  # a graph's shapes cannot depend on a plan
 
     def forward(self, step: Step, slot: Tensor | None = None) -> Results:
         context, weights, saved = attend(*self._leading, *step, slot)
-        return Results(context, weights if self._has_weights else None, saved)
+        return Results(None if self._part == "scores" else context, weights if self._has_weights else None, saved)
 
-    def backward(self, step: Step, saved: Tensor, upstream: Upstream, need_features: bool) -> StepGradients:
+    def backward(self, step: Step, saved: Any, upstream: Upstream, need_features: bool) -> StepGradients:
         query, features, factors = attend_backward(*self._leading, *step, saved, *upstream, bool(need_features))
         return StepGradients(query, features if need_features else None, factors)
 
@@ -141,13 +144,15 @@ def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, T
     backend, options, source, (*step, slot) = _unpack(inputs)
     saved = Results(*output).saved
     ctx.mark_non_differentiable(saved)
-    remember(ctx, Call(Compiled, backend, options), source, Step(*step), saved)
+    remember(ctx, Call(Compiled, backend, options), source, Step(*step), None if options.part == "sum" else saved)
     ctx.collector = collector_of(slot)
 
 
 def _gradients(ctx: Any, grad_context: Tensor | None, grad_weights: Tensor | None, _: Any) -> tuple[Any, ...]:
     needs = dict(zip(_ATTEND_ARGUMENTS, ctx.needs_input_grad, strict=True))
-    upstream = Upstream(grad_context, None if ctx.call.options.weights_dtype is None else grad_weights)
+    options = ctx.call.options
+    grad_weights = None if options.weights_dtype is None else grad_weights
+    upstream = Upstream(None if options.part == "scores" else grad_context, grad_weights)
     if ctx.collector is None:
         shared = SharedGradients(*(needs[name] for name in SharedGradients._fields))
         query, features, shared = whole_gradients(ctx, upstream, Gradients(needs["query"], needs["features"], shared))

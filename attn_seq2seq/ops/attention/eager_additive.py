@@ -1,7 +1,7 @@
 """The additive score on torch ops, in blocks that stay in cache. Inputs arrive wide, with a query axis.
 
 On a CPU tanh(x) is computed as 2 * sigmoid(2x) - 1, which is three times as fast. The -1 moves every score of a row
-alike, so the scores leave it out.
+alike, so a softmax can do without it.
 """
 
 from typing import Any
@@ -56,9 +56,9 @@ class HiddenLayer:
             for start in range(0, source_length, positions)
         ]
 
-    def _compute(self, query: Tensor, features: Tensor | None, block: Block) -> Tensor:
+    def _compute(self, query: Tensor, features: Tensor | None, block: Block, keys: Tensor | None = None) -> Tensor:
         """(sources, queries, positions, K), for a query (B,N,1,K) that has the gain."""
-        keys, query = _cut(self._keys, block), _cut_sources(query, block)
+        keys, query = _cut(self._keys, block) if keys is None else keys, _cut_sources(query, block)
         total = torch.add(query, keys, alpha=self._gain, out=keys.new_empty(*query.shape[:2], *keys.shape[2:]))
         if features is not None:
             if features.shape[-1] == 1:  # a matmul with inner size 1 is slow
@@ -87,6 +87,10 @@ class HiddenLayer:
             _cut(result, block).copy_(self._compute(query, step.features, block) @ self._vector)
         return result
 
+    def shift(self) -> Tensor:
+        """What `scores` leaves out."""
+        return self._vector.sum() * ((1 - self._gain) / 2)
+
     def step_gradients(self, step: Step, grad_scores: Tensor, need_features: bool) -> tuple[Tensor, Tensor | None]:
         """The gradients of the query and the features."""
         query, grads = self._with_gain(step.query), grad_scores.unsqueeze(-1)
@@ -104,32 +108,33 @@ class HiddenLayer:
 
     def shared_gradients(self, parts: FactorParts) -> AdditiveGradients:
         query, grads = self._with_gain(parts.query), parts.grad_scores.unsqueeze(-1)
-        grad_keys, grad_vector = query.new_zeros(self._keys.shape), torch.zeros_like(self._vector)
+        grad_keys, grad_vector = query.new_empty(self._keys.shape), torch.zeros_like(self._vector)
         grad_weight = None if self._weight is None else query.new_zeros(self._weight.shape)
         together = max(1, self._budget // max(1, self._keys.numel()))  # steps
         for block in self._blocks(queries=1):
+            keys = _cut(self._keys, block).nan_to_num(0.0, 1e37, -1e37)  # padding has zero dScores, but 0 * NaN is NaN
+            sums = keys.new_zeros(keys.shape)
             for first in range(0, query.shape[1], together):
                 steps = slice(first, first + together)
                 features = None if parts.features is None else parts.features[:, steps]
-                hidden, own_grads = self._compute(query[:, steps], features, block), _cut(grads[:, steps], block)
+                hidden, own_grads = self._compute(query[:, steps], features, block, keys), _cut(grads[:, steps], block)
                 grad_vector.addmv_(hidden.flatten(0, 2).T, own_grads.flatten())
                 derivative = self._to_derivative(hidden)
                 if grad_weight is not None and features is not None:
                     grad_weight.addmm_((_cut(features, block) * own_grads).flatten(0, 2).T, derivative.flatten(0, 2))
                 if together == 1:
-                    _cut(grad_keys, block).addcmul_(derivative, own_grads)
+                    sums.addcmul_(derivative, own_grads)
                 else:
-                    _cut(grad_keys, block).add_(derivative.mul_(own_grads).sum(1, keepdim=True))
+                    sums.add_(derivative.mul_(own_grads).sum(1, keepdim=True))
+            torch.mul(sums, self._slope, out=_cut(grad_keys, block))
         if self._gain == 2:  # dScores sum to zero only up to rounding, which would bias every column alike
             grad_vector.mul_(2).sub_(parts.grad_scores.sum())
         grad_feature_weight = None if grad_weight is None else (grad_weight * self._slope).T.contiguous()
-        return AdditiveGradients(grad_keys.squeeze(1).mul_(self._slope), grad_vector, grad_feature_weight)
+        return AdditiveGradients(grad_keys.squeeze(1), grad_vector, grad_feature_weight)
 
 
 def shared_gradients(source: Source, score: str, factors: Tensor) -> AdditiveGradients:
     parts = split_factors(factors, source.factor_row, source.feature_width)
-    # Padding has zero dScores, but 0 * NaN is not zero.
-    finite = source.replace(keys=source.keys.nan_to_num(0.0, 1e37, -1e37))
     # The vector's gradient is made of the hidden layer itself, and near zero the sigmoid loses that.
     exact = not (can_read(factors) and parts.query.numel() and parts.query.abs().amax((0, 1)).min() > _SMALL_QUERY)
-    return HiddenLayer(finite, score, exact).shared_gradients(parts)
+    return HiddenLayer(source, score, exact).shared_gradients(parts)

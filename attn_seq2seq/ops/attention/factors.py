@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from attn_seq2seq_kernels.interface import Backend, Options, Source, Step, StepGradients, Upstream
-from attn_seq2seq_kernels.rows import split_factors, stack_halves
+from attn_seq2seq_kernels.rows import stack_halves, summed_half
 
 from ..deferred import join, outer_sum
 from ..modes import cast, plain_gradients
@@ -52,21 +52,21 @@ class Factors:
     def __init__(self, saved: Sequence[Any]) -> None:
         self.source = Source(*saved)
         self._backends: dict[Call, Backend] = {}
-        self._steps: list[tuple[Call, Tensor]] = []
+        self._steps: dict[str, list[tuple[Call, Tensor]]] = {"attend": [], "scores": [], "sum": []}
         self._formed = SharedGradients()  # the sum of what `add_by_formula` has found
 
-    def add(self, call: Call, step: Step, saved: Tensor, upstream: Upstream, need_features: bool) -> StepGradients:
+    def add(self, call: Call, step: Step, saved: Any, upstream: Upstream, need_features: bool) -> StepGradients:
         backend = self._backends.get(call)
         if backend is None:
             backend = self._backends[call] = call.load(self.source)
         found = backend.backward(step, saved, upstream, need_features)
-        self._steps.append((call, found.factors))
+        self._steps[call.options.part].append((call, found.factors))
         return found
 
     def add_by_formula(self, call: Call, step: Step, upstream: Upstream) -> tuple[Tensor | None, Tensor | None]:
         """For a pass that is differentiated or batched in its turn. Gives the query's and the features' gradients."""
 
-        def attention(query: Tensor, features: Tensor | None, *shared: Any) -> tuple[Tensor, Tensor | None]:
+        def attention(query: Tensor, features: Tensor | None, *shared: Any) -> Sequence[Any]:
             source = call.attended(self.source.replace(**SharedGradients(*shared)._asdict()))
             return reference.as_a_backend(source, Step(query, features, step.keep_mask), call.options)
 
@@ -76,21 +76,49 @@ class Factors:
         return query, features
 
     def finish(self, needs: Sequence[bool]) -> SharedGradients:
-        if not self._steps:
+        if not self._backends:
             return self._formed
-        call, backend = next(iter(self._backends.items()))
-        if call.rows is not None:
-            backend = call.load(self.source, whole=True)
-        return _add(self._formed, _shared_gradients(backend, self.source, self._gather(), SharedGradients(*needs)))
+        wanted, source = SharedGradients(*needs), self.source
+        row, dtype = source.factor_row, source.keys.dtype
+        alone, whole = self._steps["scores"], self._steps["attend"]
+        scored, summed = self._gather(alone + whole), self._gather(self._steps["sum"])
+        if source.vector is None and source.values is None:  # one matmul serves both roles
+            halves = [] if scored is None else [stack_halves(scored, row)]
+            keys = _expand(halves, summed, source.keys.shape[-1], dtype) if wanted.keys else None
+            return _add(self._formed, SharedGradients(keys))
+        found = SharedGradients() if scored is None else self._score_gradients(scored, wanted)
+        if (wanted.keys if source.values is None else wanted.values) and (whole or summed is not None):
+            values = _expand([summed_half(scored, row)] if whole else [], summed, source.summed.shape[-1], dtype)
+            found = _add(found, SharedGradients(values) if source.values is None else SharedGradients(None, values))
+        return _add(self._formed, found)
 
-    def _gather(self) -> Tensor:
-        """(B, queries of all steps, width), with zeros for the sources that a step left out."""
-        tensors = [tensor for _, tensor in self._steps]
-        if all(call.rows is None for call, _ in self._steps):
-            return join(tensors, 1)
-        queries = [tensor.shape[1] for tensor in tensors]
-        factors = tensors[0].new_zeros(len(self.source.keys), sum(queries), self.source.factor_row.width)
-        for (call, tensor), target in zip(self._steps, factors.split(queries, 1), strict=True):
+    def _score_gradients(self, factors: Tensor, wanted: SharedGradients) -> SharedGradients:
+        """From the factors of the scores alone, followed by those of whole steps."""
+        source, row, found = self.source, self.source.factor_row, SharedGradients()
+        if source.vector is None:
+            if wanted.keys:
+                found = SharedGradients(
+                    _expand([factors[..., : row.grad_context]], None, row.grad_scores, source.keys.dtype)
+                )
+        elif wanted.keys or wanted.vector or wanted.feature_weight:
+            call = next(call for call in self._backends if call.options.part != "sum")
+            backend = self._backends[call] if call.rows is None else call.load(source, whole=True)
+            keys, vector, feature_weight = backend.additive_gradients(factors)
+            found = SharedGradients(keys, None, vector, feature_weight)
+        if wanted.bias and source.bias is not None:  # a softmax ignores it, so whole steps give exactly zero
+            alone = sum(tensor.shape[-2] for _, tensor in self._steps["scores"])
+            grads = factors[..., :alone, row.grad_scores : row.grad_context].sum((0, -2, -1))
+            found = found._replace(bias=grads.view(source.bias.shape))
+        return found
+
+    def _gather(self, steps: list[tuple[Call, Tensor]]) -> Any:
+        """(..., queries of all steps, width), with zeros for the sources that a step left out. None for no steps."""
+        tensors = [tensor for _, tensor in steps]
+        if all(call.rows is None for call, _ in steps):
+            return join(tensors, -2) if steps else None
+        queries = [tensor.shape[-2] for tensor in tensors]
+        factors = tensors[0].new_zeros(*self.source.keys.shape[:-2], sum(queries), tensors[0].shape[-1])
+        for (call, tensor), target in zip(steps, factors.split(queries, -2), strict=True):
             target[call.rows or slice(None)] = tensor
         return factors
 
@@ -99,25 +127,8 @@ def _add(left: Sequence[Any], right: Sequence[Any]) -> SharedGradients:
     return SharedGradients(*[b if a is None else a if b is None else a + b for a, b in zip(left, right, strict=True)])
 
 
-def _shared_gradients(backend: Backend, source: Source, factors: Tensor, needs: SharedGradients) -> SharedGradients:
-    row, dtype = source.factor_row, source.keys.dtype
-    if source.vector is None and source.values is None:
-        return SharedGradients(_expand(*stack_halves(factors, row), dtype) if needs.keys else None)
-    parts = split_factors(factors, row, source.feature_width)
-    keys: Any
-    keys = values = vector = feature_weight = None
-    if source.vector is None:
-        keys = _expand(parts.grad_scores, parts.query, dtype) if needs.keys else None
-    elif needs.keys or needs.vector or needs.feature_weight:
-        keys, vector, feature_weight = backend.additive_gradients(factors)
-    if needs.keys if source.values is None else needs.values:
-        values = _expand(parts.weights, parts.grad_context, dtype)
-        if source.values is None:
-            keys, values = values + keys, None
-    bias = torch.zeros_like(source.bias) if needs.bias and source.bias is not None else None
-    return SharedGradients(keys, values, vector, feature_weight, bias)
-
-
-def _expand(per_position: Tensor, per_column: Tensor, dtype: torch.dtype) -> Tensor:
-    # In the keys' dtype: the matmul still sums in fp32, and writes the result once.
-    return outer_sum(cast(per_position, dtype), cast(per_column, dtype))
+def _expand(rows: list[Tensor], more: Tensor | None, width: int, dtype: torch.dtype) -> Tensor:
+    """Multiply out rows of [per column | per position], in the keys' dtype: the matmul still sums in fp32."""
+    joined = cast(join(rows if more is None else [*rows, more], -2), dtype)
+    per_column, per_position = joined.split_with_sizes((width, joined.shape[-1] - width), -1)
+    return outer_sum(per_position, per_column)

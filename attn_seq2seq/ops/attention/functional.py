@@ -9,13 +9,13 @@ from torch import Tensor
 from attn_seq2seq_kernels.interface import Step, Upstream
 
 from ..modes import is_traced
-from .arguments import Lengths
+from .arguments import Lengths, keys_and_values
 from .autograd import Gradients, remember, whole_gradients
 from .compiled import Compiled
 from .factors import Call, SharedGradients
 from .memory import AttentionMemory
 from .scores import DOT, Score
-from .source import choose_backend, load_backend
+from .source import load_backend
 
 
 def attend(
@@ -36,7 +36,7 @@ def attend(
     memory = AttentionMemory(
         keys, values, score=score, scale=scale, lengths=lengths, batch_first=batch_first, backend=backend
     )
-    return memory._attend_once(Step(query, features, keep_mask), need_weights)
+    return memory._run_once(Step(query, features, keep_mask), "attend" if need_weights else "context")  # type: ignore[no-any-return]
 
 
 class FusedAttention(torch.autograd.Function):
@@ -56,6 +56,7 @@ class FusedAttention(torch.autograd.Function):
         scale: float = 1.0,
         backend: str = "auto",
     ) -> Any:
+        keys_and_values(keys, values, batch_first=True)  # no heads
         if is_traced():  # the compiler gets here only after a graph break
             return attend(query, keys, values, scale=scale, lengths=lengths, keep_mask=keep_mask, backend=backend)
         return super().apply(query, keys, values, lengths, keep_mask, scale, backend)
@@ -76,8 +77,8 @@ class FusedAttention(torch.autograd.Function):
         # Casts of the keys are recorded, so that higher derivatives find their way back through them.
         with contextlib.nullcontext() if compiling else torch.enable_grad():
             prepared = memory._per_loop.get_once(memory._prepare)
-            step, options = memory._check(Step(query, keep_mask=keep_mask), True, prepared)
-            name = choose_backend(backend, prepared.source, prepared.dtype, query)
+            step = Step(query, keep_mask=keep_mask)
+            options, name = prepared.check(step, "attend", None), prepared.choose(query)
             source, _ = prepared.for_backend(name)
         options = options._replace(save=True)
         call = Call(Compiled if compiling and name != "eager" else load_backend, name, options)

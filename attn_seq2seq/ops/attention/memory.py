@@ -1,48 +1,21 @@
 """`AttentionMemory`: the encoder's side of attention, built once and queried at every decoder step."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from attn_seq2seq_kernels.interface import Options, Source, Step
+from attn_seq2seq_kernels.interface import Source, Step
 
 from .. import backends
-from ..deferred import Loop, PerLoop, Slots
-from ..modes import is_traced, needs_plain_ops
-from . import arguments, reference
+from ..deferred import Loop, PerLoop
+from ..modes import is_traced
+from . import arguments
 from .arguments import Lengths
-from .autograd import Bound
-from .compiled import Compiled
-from .factors import Call, differentiable
+from .prepared import Prepared, Rows, Settings, attended
 from .scores import DOT, Additive, Score
-from .source import choose_backend, load_backend, prepare, select, swap_batch_and_positions
-
-
-class _Settings(NamedTuple):
-    score: str
-    scale: float
-    batch_first: bool
-    backend: str
-
-
-class _Prepared:
-    """What a memory keeps while the modes stay the same. Its slices share it, and so they share slots."""
-
-    def __init__(self, source: Source, autocast: torch.dtype | None, loop: Loop | None) -> None:
-        if autocast is None:
-            parameters = {"vector": source.vector, "feature_weight": source.feature_weight}
-            arguments.dtypes(source.keys.dtype, {"values": source.values}, parameters)
-        self.source, self.autocast, self.dtype, self._loop = source, autocast, autocast or source.keys.dtype, loop
-        self.bounds: dict[object, Bound] = {}  # by the layout of a step
-        self._by_backend: dict[str | None, tuple[Source, Slots]] = {}
-
-    def for_backend(self, name: str | None) -> tuple[Source, Slots]:
-        if name not in self._by_backend:
-            source = prepare(self.source, name, self.dtype)
-            self._by_backend[name] = source, Slots(differentiable(source), self._loop)
-        return self._by_backend[name]
+from .source import select, swap_batch_and_positions
 
 
 class AttentionMemory:
@@ -51,7 +24,7 @@ class AttentionMemory:
     The gradient of the keys and values is formed once, after the loop, instead of at every step.
 
     Args:
-        keys: (B,S,K), any strides.
+        keys: (B,S,K), any strides. With heads (B,H,S,K); the values, queries and results then have H after B too.
         values: (B,S,V). None means the keys.
         score: `Dot()` or `Additive(...)`.
         scale: Multiplies the scores.
@@ -59,7 +32,7 @@ class AttentionMemory:
         keep_mask: Boolean (B,S) or (B,1,S). True means attend.
         batch_first: If False, keys and values are (S,B,.), and a 3-D query and its context are (N,B,.).
             Masks, features and weights are always batch first.
-        backend: "auto", "eager" or "triton".
+        backend: "auto", "eager", "triton" or "numba".
     """
 
     def __init__(
@@ -74,11 +47,11 @@ class AttentionMemory:
         batch_first: bool = True,
         backend: str = "auto",
     ) -> None:
-        batch, source_length = arguments.keys_and_values(keys, values, batch_first)
-        arguments.score(score, keys.shape[2], keys.device)
+        batch, source_length = arguments.keys_and_values(keys, values, batch_first, heads=True)
+        arguments.score(score, keys)
         additive = score if isinstance(score, Additive) else None
         name = "dot" if additive is None else additive.activation
-        settings = _Settings(name, arguments.scale(scale), batch_first, backends.check_name(backend))
+        settings = Settings(name, arguments.scale(scale), batch_first, backends.check_name(backend))
         source = Source(
             keys=keys,
             values=None if values is keys else values,
@@ -92,10 +65,10 @@ class AttentionMemory:
 
     def _hold(
         self,
-        settings: _Settings,
+        settings: Settings,
         source: Source,
-        per_loop: PerLoop[_Prepared] | None = None,
-        rows: tuple[int, int] | None = None,
+        per_loop: PerLoop[Prepared] | None = None,
+        rows: Rows = None,
     ) -> "AttentionMemory":
         self._settings, self._source, self._rows = settings, source, rows
         self._per_loop = PerLoop("AttentionMemory", source._asdict()) if per_loop is None else per_loop
@@ -105,7 +78,7 @@ class AttentionMemory:
     def shape(self) -> tuple[int, int]:
         """(B, S), whatever the layout."""
         sizes = self._source.keys.shape
-        batch, source_length = (sizes[0], sizes[1]) if self._settings.batch_first else (sizes[1], sizes[0])
+        batch, source_length = (sizes[0], sizes[-2]) if self._settings.batch_first else (sizes[1], sizes[0])
         return batch if self._rows is None else self._rows[1] - self._rows[0], source_length
 
     def attend(
@@ -127,23 +100,17 @@ class AttentionMemory:
         Returns:
             The context, (B,V) or (B,N,V), and the weights, (B,S) or (B,N,S).
         """
-        step = Step(query, features, keep_mask)
-        if is_traced():
-            return self._attend_traced(step, need_weights, self._per_loop.get_traced(self._prepare))
-        prepared = self._per_loop.get(self._prepare)
-        try:  # a step that is laid out as an earlier one needs no check and no plan
-            layout: Any = (query.shape, query.stride(), query.dtype, query.device, need_weights, self._rows)
-            if features is not None or keep_mask is not None:
-                layout = (layout, _layout(features), _layout(keep_mask))
-        except (AttributeError, TypeError):
-            layout = None  # the checks will say which is not a tensor
-        bound = prepared.bounds.get(layout)
-        if bound is None:
-            _, bound = self._bind(step, need_weights, prepared)
-            prepared.bounds[layout] = bound
-        if query.dim() == 2:
-            return bound.run(step)  # type: ignore[no-any-return]
-        return self._as_given(*bound.run(arguments.with_query_axis(step, self._settings.batch_first)))
+        return self._run(Step(query, features, keep_mask), "attend" if need_weights else "context")  # type: ignore[no-any-return]
+
+    def scores(self, query: Tensor, *, keep_mask: Tensor | None = None, features: Tensor | None = None) -> Tensor:
+        """What the softmax of `attend` would get: scaled, with the bias, -inf where masked, and in fp32 or better."""
+        _, scores = self._run(Step(query, features, keep_mask), "scores")
+        return scores  # type: ignore[no-any-return]
+
+    def weighted_sum(self, weights: Tensor) -> Tensor:
+        """The context for any weights, (B,S) or (B,N,S). Positions that the memory drops add nothing."""
+        context, _ = self._run(Step(weights), "sum")
+        return context  # type: ignore[no-any-return]
 
     def select(self, index: slice | Tensor | Sequence[int]) -> "AttentionMemory":
         """The memory of some sources: a slice, which copies nothing, or indices to drop, reorder or repeat by."""
@@ -153,58 +120,38 @@ class AttentionMemory:
             if rows.step == 1:
                 return selection._hold(settings, self._source, self._per_loop, (rows.start, rows.start + len(rows)))
             index = list(range(self.shape[0])[index])
-        source = self._attended(self._batch_first_source())
-        source = select(source, arguments.index(index, source.keys.shape[0]))
+        source = self._source if settings.batch_first else swap_batch_and_positions(self._source)
+        source = select(attended(source, self._rows), arguments.index(index, self.shape[0]))
         return selection._hold(settings, source if settings.batch_first else swap_batch_and_positions(source))
 
-    def _batch_first_source(self) -> Source:
-        return self._source if self._settings.batch_first else swap_batch_and_positions(self._source)
+    def _prepare(self, autocast: torch.dtype | None, loop: Loop | None) -> Prepared:
+        return Prepared(self._settings, self._source, autocast, loop)
 
-    def _attended(self, source: Source) -> Source:
-        return source if self._rows is None else select(source, slice(*self._rows))
+    def _run(self, step: Step, asked: str) -> Any:
+        """(context, weights)"""
+        if is_traced():
+            return self._per_loop.get_traced(self._prepare).trace(step, asked, self._rows)
+        prepared, (query, features, keep_mask) = self._per_loop.get(self._prepare), step
+        try:  # a step that is laid out as an earlier one needs no check and no plan
+            shape = query.shape
+            layout: Any = (shape, query.stride(), query.dtype, query.device, asked, self._rows)
+            if features is not None or keep_mask is not None:
+                layout = (layout, _layout(features), _layout(keep_mask))
+        except (AttributeError, TypeError):
+            layout = None  # the checks will say which is not a tensor
+        bound = prepared.bounds.get(layout)
+        if bound is None:
+            bound = prepared.bounds[layout] = prepared.bind(step, asked, self._rows)
+        if len(shape) == prepared.single_rank:
+            return bound.run(step)
+        return prepared.as_given(*bound.run(prepared.arrange(step, asked)))
 
-    def _prepare(self, autocast: torch.dtype | None, loop: Loop | None) -> _Prepared:
-        return _Prepared(self._batch_first_source(), autocast, loop)
-
-    def _check(self, step: Step, need_weights: bool, prepared: _Prepared) -> tuple[Step, Options]:
-        """The step and the options, in the backends' terms."""
-        settings, dtype = self._settings, prepared.dtype
-        arguments.step(step, self._attended(prepared.source), settings.batch_first)
-        if prepared.autocast is None:
-            arguments.dtypes(dtype, {"query": step.query}, {"features": step.features})
-        weights_dtype = None if not need_weights else dtype if prepared.autocast is None else torch.float32
-        options = Options(settings.score, settings.scale, dtype, weights_dtype, torch.is_grad_enabled())
-        return step if step.query.dim() == 2 else arguments.with_query_axis(step, settings.batch_first), options
-
-    def _bind(self, step: Step, need_weights: bool, prepared: _Prepared) -> tuple[Step, Bound]:
-        step, options = self._check(step, need_weights, prepared)
-        name = choose_backend(self._settings.backend, prepared.source, prepared.dtype, step.query)
-        call = Call(load_backend, name, options, self._rows and slice(*self._rows))
-        return step, Bound(call, *prepared.for_backend(name))
-
-    def _attend_once(self, step: Step, need_weights: bool) -> tuple[Tensor, Tensor | None]:
+    def _run_once(self, step: Step, asked: str) -> Any:
         """A step that has no loop, and so nothing to keep or defer."""
         prepared = self._per_loop.get_once(self._prepare)
         if is_traced():
-            return self._attend_traced(step, need_weights, prepared)
-        step, bound = self._bind(step, need_weights, prepared)
-        return self._as_given(*bound.run(step))
-
-    def _attend_traced(self, step: Step, need_weights: bool, prepared: _Prepared) -> tuple[Tensor, Tensor | None]:
-        """Under a trace, which keeps what it needs of a plan. On the eager backend a compiler gets plain ops."""
-        step, options = self._check(step, need_weights, prepared)
-        name = "eager"
-        if not needs_plain_ops():
-            name = choose_backend(self._settings.backend, prepared.source, prepared.dtype, step.query)
-        source, slots = prepared.for_backend(None if name == "eager" else name)
-        if name == "eager":
-            return self._as_given(*reference.as_a_backend(self._attended(source), step, options))
-        slot = slots.take() if self._rows is None else None
-        results = Compiled(name, self._attended(source), options).forward(step, slot)
-        return self._as_given(results.context, results.weights)
-
-    def _as_given(self, context: Tensor, weights: Tensor | None) -> tuple[Tensor, Tensor | None]:
-        return context if self._settings.batch_first or context.dim() == 2 else context.transpose(0, 1), weights
+            return prepared.trace(step, asked, None)
+        return prepared.as_given(*prepared.bind(step, asked, None).run(prepared.arrange(step, asked)))
 
 
 def _layout(tensor: Tensor | None) -> object:

@@ -7,7 +7,7 @@ from attn_seq2seq_kernels.interface import Backend, Options, Source
 
 from .. import backends
 from ..modes import cast
-from . import eager, reference
+from . import eager, eager_variants, reference
 
 _MATMUL_QUERIES = 16  # with more dot queries per source than this, matmuls beat a program per query
 
@@ -34,13 +34,20 @@ def choose_backend(requested: str, source: Source, dtype: torch.dtype, query: Te
     weight = source.feature_weight
     if not (query.numel() and keys.numel() and values.numel() and (weight is None or weight.numel())):
         return "eager"  # there is nothing to launch
-    suits_matmuls = source.vector is None and query.dim() == 3 and query.shape[1] > _MATMUL_QUERIES
+    suits_matmuls = source.vector is None and query.dim() == keys.dim() and query.shape[-2] > _MATMUL_QUERIES
     return "eager" if suits_matmuls and backends.resolve(requested) == "auto" else name
 
 
 def prepare(source: Source, backend: str | None, dtype: torch.dtype) -> Source:
     """For a backend, or for the reference if None. It can happen inside a checkpointed step, so it saves nothing."""
-    if source.vector is not None:
+    if source.vector is not None and source.has_heads:
+        heads, weight, bias = source.keys.shape[1], source.feature_weight, source.bias
+        source = source.replace(
+            vector=source.vector.expand(heads, -1).contiguous(),
+            feature_weight=None if weight is None else weight.expand(heads, -1, -1).contiguous(),
+            bias=None if bias is None else bias.flatten().expand(heads),
+        )
+    elif source.vector is not None:
         source = source.replace(
             vector=(source.vector if source.vector.dim() == 1 else source.vector.squeeze(0)).contiguous(),
             feature_weight=None if source.feature_weight is None else source.feature_weight.contiguous(),
@@ -58,12 +65,12 @@ def prepare(source: Source, backend: str | None, dtype: torch.dtype) -> Source:
 
 def load_backend(name: str, source: Source, options: Options) -> Backend:
     if name == "eager":
-        return eager.Eager(source, options)
+        return eager_variants.load(source, options)
     backend: Backend = backends.load(
         name,
         source.keys.device,
         "attention",
         lambda kernels: kernels.Attention(source, options),
-        lambda: eager.Substitute(source, options),
+        lambda: eager_variants.Substitute(source, options),
     )
     return backend

@@ -1,3 +1,3 @@
-"""Recurrent cells: `step.py` serves them all, and each other file is one cell."""
+"""The layers of a loop. `gru.py` and `lstm.py` are a cell each, which `step.py` runs; `linear.py` has no gates."""
 
 __all__: list[str] = []

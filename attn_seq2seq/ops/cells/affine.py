@@ -46,8 +46,8 @@ class Factors(list[StepFactors]):
         wanted = Weights(*needs)
         grad_from_hidden, hidden, grad_from_input, inputs = map(list, zip(*self, strict=True))
         return Weights(
-            *_gradients(grad_from_hidden, hidden, wanted.weight_hh, wanted.bias_hh),
-            *_gradients(grad_from_input, inputs, wanted.weight_ih, wanted.bias_ih),
+            *map_gradients(grad_from_hidden, hidden, wanted.weight_hh, wanted.bias_hh),
+            *map_gradients(grad_from_input, inputs, wanted.weight_ih, wanted.bias_ih),
         )
 
 
@@ -59,7 +59,7 @@ def weight_gradients(collector: Any, step: StepFactors, needs: Sequence[bool]) -
     return _DEFERRED
 
 
-def _gradients(grads: list[Tensor], inputs: list[Tensor], need_weight: bool, need_bias: bool) -> tuple[Any, Any]:
+def map_gradients(grads: list[Tensor], inputs: list[Tensor], need_weight: bool, need_bias: bool) -> tuple[Any, Any]:
     """Of one map's weight and bias."""
     if not (need_weight or need_bias):
         return None, None

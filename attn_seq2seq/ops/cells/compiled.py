@@ -41,7 +41,12 @@ def define_operators(name: str, load: Callable[[str, torch.device], Gates]) -> A
         backend: str, from_input: Tensor, from_hidden: Tensor, state: list[Tensor], upstream: list[Tensor]
     ) -> list[Tensor]:
         found = load(backend, from_input.device).backward(from_input, from_hidden, tuple(state), tuple(upstream))
-        return [part.contiguous() for part in (found.from_input, found.from_hidden, *found.state)]
+        # An operator's results must be tensors, and each its own.
+        grad_from_hidden = found.from_hidden.clone() if found.from_hidden is found.from_input else found.from_hidden
+        grad_state = [
+            part.new_zeros(part.shape) if grad is None else grad for part, grad in zip(state, found.state, strict=True)
+        ]
+        return [part.contiguous() for part in (found.from_input, grad_from_hidden, *grad_state)]
 
     @gates_backward.register_fake
     def _(backend: str, from_input: Tensor, from_hidden: Tensor, state: list[Tensor], _: Any) -> list[Tensor]:

@@ -81,7 +81,12 @@ class CellStep(torch.autograd.Function):
                 return None, None, None, *plain_gradients(functools.partial(_plain_step, ctx.cell), tensors, upstream)
             found = ctx.gates.backward(from_input, from_hidden, state, upstream)
             grad_hidden, *grad_others = found.state
-            grad_hidden = grad_hidden.addmm_(found.from_hidden, given.weight_hh) if need_hidden else None
+            if not need_hidden:
+                grad_hidden = None
+            elif grad_hidden is None:
+                grad_hidden = torch.mm(found.from_hidden, given.weight_hh)
+            else:
+                grad_hidden.addmm_(found.from_hidden, given.weight_hh)
             grad_inputs = torch.mm(found.from_input, given.weight_ih) if needs.inputs else None
             factors = StepFactors(found.from_hidden, state[0], found.from_input, given.inputs)
             need_weights = (needs.weight_hh, needs.bias_hh, needs.weight_ih, needs.bias_ih)

@@ -6,17 +6,17 @@ its gradient once. Each share of a source leaves a partial, [dVector | dFeatureW
 
 from typing import Any, NamedTuple
 
-from .arguments import Shared, View, factor_row, list_kept, open_scratch
+from .arguments import Shared, View, factor_row, list_kept, locate, open_scratch
 from .blocks import BLOCK, add_product, add_rows, copy, fill, padded
 from .launch import Kernel, record
-from .scores import derivative, hidden_layer, load_features
+from .scores import derivative, hidden_layer, load_features, vector_of
 from .simd import LANES, floats, load, offset, store, store_within
 
 
 class Arguments(NamedTuple):
     shared: Shared
     steps: int
-    shares: int  # per source
+    shares: int  # per source and head
     tasks: int
     scratch: int
     factors: int
@@ -36,9 +36,10 @@ def additive_gradients(first_task: int, last_task: int, pointer: Any) -> None:
     at, width = factor_row(length, key_width, shared.value_width, features), padded(key_width)
     for task in range(first_task, last_task):
         own = open_scratch(given.scratch, task, shared)
-        for unit in range(task, shared.batch * given.shares, given.tasks):
+        for unit in range(task, shared.batch * shared.heads * given.shares, given.tasks):
             source, share = divmod(unit, given.shares)
-            kept = list_kept(own, shared, View(0, 0, 0, 0, 0), source, 0)
+            place = locate(source, shared.heads, 1)
+            kept = list_kept(own, shared, View(0, 0, 0, 0, 0, 0), place)
             grad_keys = floats(given.grad_keys, source * length * key_width)
             partial = floats(given.partials, unit * given.partial_floats)
             fill(partial, given.partial_floats, 0.0)
@@ -60,19 +61,21 @@ def additive_gradients(first_task: int, last_task: int, pointer: Any) -> None:
                     copy(own.query, width, offset(factors, at.query), key_width, 1.0)
                     if features:
                         load_features(own, shared, offset(factors, at.features), (features, 1), start, count)
-                    hidden_layer(own, shared, own.value_rows, count, False)
+                    hidden_layer(own, shared, place.head, own.value_rows, count, False)
                     add_rows(partial, own.tile_rows, count, own.grads, width, 0)
                     for index in range(count):
                         grad_score = own.grads[index]
-                        for place in range(index * width, (index + 1) * width, LANES):
-                            grad_total = derivative(load(own.tile, place), shared.relu) * grad_score
-                            store(own.other_tile, place, load(own.other_tile, place) + grad_total)
-                            store(own.tile, place, grad_total)
+                        for entry in range(index * width, (index + 1) * width, LANES):
+                            grad_total = derivative(load(own.tile, entry), shared.relu) * grad_score
+                            store(own.other_tile, entry, load(own.other_tile, entry) + grad_total)
+                            store(own.tile, entry, grad_total)
                     if features:
                         sums = offset(partial, width)
                         add_product(sums, features, width, own.feature_tile, 1, padded(features), count, own.tile)
                 for index in range(count):
                     target = offset(grad_keys, own.positions[start + index] * key_width)
                     for column in range(0, width, LANES):
-                        result = load(own.other_tile, index * width + column) * load(floats(shared.vector, 0), column)
+                        result = load(own.other_tile, index * width + column) * load(
+                            vector_of(shared, place.head), column
+                        )
                         store_within(target, column, key_width, result)

@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 from .. import rows
-from .blocks import BLOCK, fill, padded
+from .blocks import BLOCK, copy, fill, padded
 from .launch import device_function, keep_out_of_line, record
 from .simd import flags, floats, integers, offset, pointers
 
@@ -15,6 +15,7 @@ class View(NamedTuple):
 
     address: int
     batch: int
+    head: int
     query: int
     position: int
     column: int
@@ -27,10 +28,12 @@ class Shared(NamedTuple):
     values: View
     lengths: int  # int64
     keep_mask: int
-    vector: int  # this and the next two are padded with zeros to whole vectors
+    vector: int  # this and the next two are padded with zeros to whole vectors, for each head
     feature_weight: int  # (F,K)
     feature_slope: int  # (K,F): the feature weight times the vector
+    bias: int
     batch: int
+    heads: int
     source_length: int
     key_width: int
     value_width: int
@@ -46,7 +49,8 @@ class Arguments(NamedTuple):
     shared: Shared
     features: View
     step_mask: View
-    queries: int  # per source
+    rows: int
+    queries: int  # per source and head
     tasks: int
     scratch: int
     query: int
@@ -59,6 +63,12 @@ class Arguments(NamedTuple):
 
 
 pack_arguments, read_arguments = record(Arguments)
+
+
+class Place(NamedTuple):
+    source: int
+    head: int
+    query: int
 
 
 class Scratch(NamedTuple):
@@ -121,21 +131,26 @@ def open_scratch(base: int, task: int, shared: Shared) -> Scratch:
 
 
 @device_function
-def start_of(view: View, source: int, query: int) -> int:
-    return source * view.batch + query * view.query
+def locate(row: int, heads: int, queries: int) -> Place:
+    return Place(row // (heads * queries), row // queries % heads, row % queries)
 
 
 @device_function
-def list_kept(own: Scratch, shared: Shared, step_mask: View, source: int, query: int) -> int:
+def start_of(view: View, place: Place) -> int:
+    return place.source * view.batch + place.head * view.head + place.query * view.query
+
+
+@device_function
+def list_kept(own: Scratch, shared: Shared, step_mask: View, place: Place) -> int:
     """List the positions that a query attends to, and their rows. Gives how many there are."""
     keep_out_of_line()
     length, count = shared.source_length, 0
     if shared.lengths:
-        length = min(max(integers(shared.lengths, source)[0], 0), length)
-    keep = flags(shared.keep_mask, source * shared.source_length)
-    step_keep = flags(step_mask.address, start_of(step_mask, source, query))
-    keys = floats(shared.keys.address, start_of(shared.keys, source, 0))
-    values = floats(shared.values.address, start_of(shared.values, source, 0))
+        length = min(max(integers(shared.lengths, place.source)[0], 0), length)
+    keep = flags(shared.keep_mask, place.source * shared.source_length)
+    step_keep = flags(step_mask.address, start_of(step_mask, place))
+    keys = floats(shared.keys.address, start_of(shared.keys, place))
+    values = floats(shared.values.address, start_of(shared.values, place))
     for position in range(length):
         if (shared.keep_mask and not keep[position]) or (
             step_mask.address and not step_keep[position * step_mask.position]
@@ -148,3 +163,28 @@ def list_kept(own: Scratch, shared: Shared, step_mask: View, source: int, query:
     for index in range(count, padded(count) + BLOCK):
         own.key_rows[index] = own.value_rows[index] = own.zeros
     return count
+
+
+@device_function
+def begin_query(own: Scratch, given: Arguments, row: int) -> tuple[Place, int]:
+    """List its positions, load it, and clear the sums. Gives its place, and how many positions it keeps."""
+    shared = given.shared
+    place = locate(row, shared.heads, given.queries)
+    copy(own.query, padded(shared.key_width), floats(given.query, row * shared.key_width), shared.key_width, 1.0)
+    fill(own.sums, padded(max(shared.key_width, shared.value_width)), 0.0)
+    return place, list_kept(own, shared, given.step_mask, place)
+
+
+@device_function
+def scatter(target: Any, size: int, own: Scratch, kept: int, entries: Any, others: float) -> None:
+    """From an entry per kept position to one per position."""
+    fill(target, size, others)
+    for index in range(kept):
+        target[own.positions[index]] = entries[index]
+
+
+@device_function
+def gather(entries: Any, own: Scratch, kept: int, source: Any) -> None:
+    """The other way. The entries are filled up to a whole block with zeros."""
+    for index in range(padded(kept)):
+        entries[index] = source[own.positions[index]] if index < kept else 0

@@ -9,52 +9,23 @@ that are also the values are read once. Other keys get a pass of their own, once
 
 from typing import Any
 
-from .arguments import Arguments, Scratch, factor_row, list_kept, open_scratch, read_arguments, saved_row, start_of
-from .blocks import BLOCK, add_product, add_rows, copy, dots, fill, padded
-from .forward import scatter
+from .arguments import Arguments, Scratch, begin_query, factor_row, open_scratch, read_arguments, saved_row, scatter
+from .blocks import BLOCK, add_rows, copy, dots, padded
 from .launch import Kernel, device_function
-from .scores import hidden_layer, load_features
+from .scores import additive_slopes, dot_slopes
 from .simd import LANES, first_lanes, floats, fma, load, load_within, offset, splat, store, total
 
 
 @device_function
-def _dot_slopes(own: Scratch, given: Arguments, row: int, kept: int) -> None:
-    """Adds the query's gradient to the sums."""
-    add_rows(own.sums, own.key_rows, kept, own.grads, given.shared.key_width, 4)
-
-
-@device_function
-def _additive_slopes(own: Scratch, given: Arguments, row: int, kept: int) -> None:
-    """The same, and writes the features' gradient and factors."""
+def store_score_factors(own: Scratch, given: Arguments, row: int, kept: int) -> None:
+    """And the query's gradient, from the sums."""
     shared = given.shared
-    width, columns, size = padded(shared.key_width), shared.feature_width, shared.source_length * shared.feature_width
-    at = factor_row(shared.source_length, shared.key_width, shared.value_width, columns)
-    features = floats(given.features.address, start_of(given.features, *divmod(row, given.queries)))
-    factors, grad_features = (
-        floats(given.factors, row * at.width + at.features),
-        floats(given.grad_features, row * size),
-    )
-    fill(factors, size, 0.0)
-    if given.grad_features:
-        fill(grad_features, size, 0.0)
-    for start in range(0, kept, BLOCK):
-        count = min(BLOCK, kept - start)
-        if columns:
-            load_features(own, shared, features, (given.features.position, given.features.column), start, count)
-        hidden_layer(own, shared, offset(own.key_rows, start), count, True)
-        add_rows(own.sums, own.tile_rows, count, offset(own.grads, start), width, 0)
-        if given.grad_features:
-            fill(own.other_tile, BLOCK * padded(columns), 0.0)
-            slope = floats(shared.feature_slope, 0)
-            add_product(own.other_tile, count, padded(columns), own.tile, width, 1, shared.key_width, slope)
-        for index in range(count if columns else 0):
-            place, entry = own.positions[start + index] * columns, index * padded(columns)
-            copy(offset(factors, place), columns, offset(own.feature_tile, entry), columns, 1.0)
-            if given.grad_features:
-                grad_score = own.grads[start + index]
-                copy(offset(grad_features, place), columns, offset(own.other_tile, entry), columns, grad_score)
-    for column in range(0, width, LANES):
-        store(own.sums, column, load(own.sums, column) * load(floats(shared.vector, 0), column))
+    width = shared.key_width
+    at = factor_row(shared.source_length, width, shared.value_width, shared.feature_width)
+    factors = floats(given.factors, row * at.width)
+    copy(floats(given.grad_query, row * width), width, own.sums, width, 1.0)
+    copy(offset(factors, at.query), width, own.query, width, 1.0)
+    scatter(offset(factors, at.grad_scores), shared.source_length, own, kept, own.grads, 0.0)
 
 
 def _define(slopes: Any, dot: bool) -> Kernel:
@@ -66,14 +37,12 @@ def _define(slopes: Any, dot: bool) -> Kernel:
         one_pass = dot and shared.one_tile
         for task in range(first_task, last_task):
             own = open_scratch(given.scratch, task, shared)
-            for row in range(task, shared.batch * given.queries, given.tasks):
-                kept = list_kept(own, shared, given.step_mask, *divmod(row, given.queries))
+            for row in range(task, given.rows, given.tasks):
+                place, kept = begin_query(own, given, row)
                 saved, factors = floats(given.saved, row * saved_at.width), floats(given.factors, row * at.width)
                 weights, context = offset(saved, saved_at.scores), offset(saved, saved_at.context)
                 upstream = floats(given.context, row * width) if given.context else own.zeros
                 copy(own.upstream, padded(width), upstream, width, 1.0)
-                copy(own.query, padded(key_width), floats(given.query, row * key_width), key_width, 1.0)
-                fill(own.sums, padded(key_width), 0.0)
                 products = residues = splat(0)
                 for column in range(0, width, LANES):
                     products = fma(load(own.upstream, column), load_within(context, column, width), products)
@@ -105,14 +74,12 @@ def _define(slopes: Any, dot: bool) -> Kernel:
                         settled = fma(load_within(context, column, width), -residue, load(own.sums, column))
                         store(own.sums, column, settled * shared.scale)
                 else:
-                    slopes(own, given, row, kept)
-                copy(floats(given.grad_query, row * key_width), key_width, own.sums, key_width, 1.0)
-                copy(offset(factors, at.query), key_width, own.query, key_width, 1.0)
-                scatter(offset(factors, at.grad_scores), length, own, kept, own.grads, 0.0)
+                    slopes(own, given, place, row, kept)
+                store_score_factors(own, given, row, kept)
                 copy(offset(factors, at.grad_context), width, own.upstream, width, 1.0)
                 copy(offset(factors, at.weights), length, weights, length, 1.0)
 
     return Kernel(attention_backward)
 
 
-dot_backward, additive_backward = _define(_dot_slopes, True), _define(_additive_slopes, False)
+dot_backward, additive_backward = _define(dot_slopes, True), _define(additive_slopes, False)

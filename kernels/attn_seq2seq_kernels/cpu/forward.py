@@ -8,55 +8,31 @@ the scores, and no statistics.
 import math
 from typing import Any
 
-from .arguments import Arguments, Scratch, list_kept, open_scratch, read_arguments, saved_row, start_of
-from .blocks import BLOCK, add_rows, copy, dots, fill, padded
-from .launch import Kernel, device_function
-from .scores import additive_scores, load_features
+from .arguments import begin_query, open_scratch, read_arguments, saved_row, scatter
+from .blocks import BLOCK, add_rows, copy, padded
+from .launch import Kernel
+from .scores import additive_scores, dot_scores
 from .simd import LANES, exp, first_lanes, floats, largest, load, offset, splat, store, total
 
 _LOWEST = -3.4028234663852886e38
-
-
-@device_function
-def _dot_scores(own: Scratch, given: Arguments, source: int, query: int, start: int, count: int) -> None:
-    dots(offset(own.scores, start), offset(own.key_rows, start), count, own.query, given.shared.key_width)
-
-
-@device_function
-def _additive_scores(own: Scratch, given: Arguments, source: int, query: int, start: int, count: int) -> None:
-    if given.shared.feature_width:
-        features = floats(given.features.address, start_of(given.features, source, query))
-        load_features(own, given.shared, features, (given.features.position, given.features.column), start, count)
-    additive_scores(own, given.shared, start, count)
-
-
-@device_function
-def scatter(target: Any, size: int, own: Scratch, kept: int, entries: Any, others: float) -> None:
-    """From an entry per kept position to one per position."""
-    fill(target, size, others)
-    for index in range(kept):
-        target[own.positions[index]] = entries[index]
 
 
 def _define(score: Any) -> Kernel:
     def attention_forward(first_task: int, last_task: int, pointer: Any) -> None:
         given = read_arguments(pointer)
         shared = given.shared
-        length, key_width, width = shared.source_length, shared.key_width, shared.value_width
+        length, width = shared.source_length, shared.value_width
         at = saved_row(length, width)
         for task in range(first_task, last_task):
             own = open_scratch(given.scratch, task, shared)
-            for row in range(task, shared.batch * given.queries, given.tasks):
-                source, query = divmod(row, given.queries)
-                kept = list_kept(own, shared, given.step_mask, source, query)
-                copy(own.query, padded(key_width), floats(given.query, row * key_width), key_width, 1.0)
-                fill(own.sums, padded(width), 0.0)
+            for row in range(task, given.rows, given.tasks):
+                place, kept = begin_query(own, given, row)
                 peak, totals = largest(splat(_LOWEST)), splat(0)
                 for start in range(0, kept, BLOCK):
                     count = min(BLOCK, kept - start)
 
                     # Score.
-                    score(own, given, source, query, start, count)
+                    score(own, given, place, start, count)
                     scores = first_lanes(load(own.scores, start) * shared.scale, count, splat(-math.inf))
                     store(own.scores, start, scores)
 
@@ -89,4 +65,4 @@ def _define(score: Any) -> Kernel:
     return Kernel(attention_forward)
 
 
-dot_forward, additive_forward = _define(_dot_scores), _define(_additive_scores)
+dot_forward, additive_forward = _define(dot_scores), _define(additive_scores)

@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..interface import GateGradients, State
 from .launch import Kernel, address, count_tasks, device_function, record
 from .simd import exp, floats, load_within, splat, store_within
 
@@ -13,24 +12,23 @@ _WORK_PER_GATE = 16  # in multiply-adds
 
 
 class Arguments(NamedTuple):
-    """All are contiguous. A cell with one state has 0 for the second."""
+    """All are contiguous. The gates read one part of the state: a GRU's hidden state, or an LSTM's memory."""
 
     rows: int
     width: int
     tasks: int
     from_input: int
     from_hidden: int
-    hidden: int
-    memory: int
+    previous: int
     new_hidden: int  # this and the next are, in backward, their gradients
     new_memory: int
     grad_from_input: int
     grad_from_hidden: int
-    grad_hidden: int
-    grad_memory: int
+    grad_previous: int
 
 
 pack_arguments, read_arguments = record(Arguments)
+_TENSORS = len(Arguments._fields) - Arguments._fields.index("from_input")
 
 
 @device_function
@@ -49,40 +47,23 @@ def write(start: int, part: int, at: int, width: int, vector: Any) -> None:
     store_within(floats(start, part * width), at, width, vector)
 
 
-def _launch(kernel: Kernel, gates: State, *groups: State) -> None:
-    """Each group fills two of `Arguments`."""
-    rows, width = groups[0][0].shape
-    tasks = count_tasks(rows, gates[0].numel() * _WORK_PER_GATE)
-    addresses = [0] * 10
-    for index, group in enumerate((gates, *groups)):
-        addresses[2 * index : 2 * index + len(group)] = map(address, group)
-    kernel(tasks, pack_arguments(rows, width, tasks, *addresses))
+@device_function
+def own_rows(given: Arguments, first_task: int, last_task: int) -> range:
+    return range(given.rows * first_task // given.tasks, given.rows * last_task // given.tasks)
 
 
-def _wide(tensors: State) -> State:
-    return tuple([(tensor if tensor.dtype == torch.float32 else tensor.float()).contiguous() for tensor in tensors])
+def launch(kernel: Kernel, *tensors: Tensor | None) -> None:
+    """The tensors of `Arguments`, from `wide`. Those left out at the end are absent."""
+    from_input, _, previous, *_ = tensors
+    assert from_input is not None and previous is not None
+    rows, width = previous.shape
+    tasks = count_tasks(rows, from_input.numel() * _WORK_PER_GATE)
+    kernel(tasks, pack_arguments(rows, width, tasks, *map(address, tensors), *[0] * (_TENSORS - len(tensors))))
 
 
-def _like(tensors: State) -> State:
-    return tuple(map(torch.empty_like, tensors))
+def wide(*tensors: Tensor) -> list[Tensor]:
+    return [(tensor if tensor.dtype == torch.float32 else tensor.float()).contiguous() for tensor in tensors]
 
 
-def _narrow(tensors: State, dtype: torch.dtype) -> State:
+def narrow(dtype: torch.dtype, *tensors: Tensor) -> tuple[Tensor, ...]:
     return tensors if dtype == torch.float32 else tuple([tensor.to(dtype) for tensor in tensors])
-
-
-def run_forward(kernel: Kernel, from_input: Tensor, from_hidden: Tensor, state: State) -> State:
-    wide = _wide(state)
-    new_state = _like(wide)
-    _launch(kernel, _wide((from_input, from_hidden)), wide, new_state)
-    return _narrow(new_state, state[0].dtype)
-
-
-def run_backward(
-    kernel: Kernel, from_input: Tensor, from_hidden: Tensor, state: State, upstream: State
-) -> GateGradients:
-    gates, wide, dtype = _wide((from_input, from_hidden)), _wide(state), state[0].dtype
-    grad_gates, grad_state = _like(gates), _like(wide)
-    _launch(kernel, gates, wide, _wide(upstream), grad_gates, grad_state)
-    grad_from_input, grad_from_hidden = _narrow(grad_gates, dtype)
-    return GateGradients(grad_from_input, grad_from_hidden, _narrow(grad_state, dtype))

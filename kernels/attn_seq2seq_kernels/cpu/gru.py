@@ -1,9 +1,12 @@
 """A GRU's gates, in one pass each way. This module is an `interface.Gates`; `gpu/gru.py` has the formula."""
 
-import functools
 from typing import Any
 
-from .gates import Arguments, read, read_arguments, run_backward, run_forward, sigmoid, write
+import torch
+from torch import Tensor
+
+from ..interface import GateGradients, State
+from .gates import Arguments, launch, narrow, own_rows, read, read_arguments, sigmoid, wide, write
 from .launch import Kernel, device_function
 from .simd import LANES, fma, splat, tanh
 
@@ -21,11 +24,15 @@ def _gates(given: Arguments, row: int, at: int) -> tuple[Any, Any, Any, Any]:
 def gru_forward(first_task: int, last_task: int, pointer: Any) -> None:
     given = read_arguments(pointer)
     width = given.width
-    for row in range(given.rows * first_task // given.tasks, given.rows * last_task // given.tasks):
+    for row in own_rows(given, first_task, last_task):
         for at in range(0, width, LANES):
             _, update, _, candidate = _gates(given, row, at)
             write(
-                given.new_hidden, row, at, width, fma(update, read(given.hidden, row, at, width) - candidate, candidate)
+                given.new_hidden,
+                row,
+                at,
+                width,
+                fma(update, read(given.previous, row, at, width) - candidate, candidate),
             )
 
 
@@ -33,19 +40,31 @@ def gru_forward(first_task: int, last_task: int, pointer: Any) -> None:
 def gru_backward(first_task: int, last_task: int, pointer: Any) -> None:
     given = read_arguments(pointer)
     width, one = given.width, splat(1)
-    for row in range(given.rows * first_task // given.tasks, given.rows * last_task // given.tasks):
+    for row in own_rows(given, first_task, last_task):
         for at in range(0, width, LANES):
             reset, update, recalled, candidate = _gates(given, row, at)
             grad_new = read(given.new_hidden, row, at, width)
             grad_candidate = grad_new * (one - update) * (one - candidate * candidate)
-            grad_update = grad_new * (read(given.hidden, row, at, width) - candidate) * update * (one - update)
+            grad_update = grad_new * (read(given.previous, row, at, width) - candidate) * update * (one - update)
             grad_reset = grad_candidate * recalled * reset * (one - reset)
             for target in (given.grad_from_input, given.grad_from_hidden):
                 write(target, 3 * row, at, width, grad_reset)
                 write(target, 3 * row + 1, at, width, grad_update)
             write(given.grad_from_input, 3 * row + 2, at, width, grad_candidate)
             write(given.grad_from_hidden, 3 * row + 2, at, width, grad_candidate * reset)
-            write(given.grad_hidden, row, at, width, grad_new * update)
+            write(given.grad_previous, row, at, width, grad_new * update)
 
 
-forward, backward = functools.partial(run_forward, gru_forward), functools.partial(run_backward, gru_backward)
+def forward(from_input: Tensor, from_hidden: Tensor, state: State) -> State:
+    given = wide(from_input, from_hidden, *state)
+    new_hidden = torch.empty_like(given[-1])
+    launch(gru_forward, *given, new_hidden)
+    return narrow(state[0].dtype, new_hidden)
+
+
+def backward(from_input: Tensor, from_hidden: Tensor, state: State, upstream: State) -> GateGradients:
+    given = wide(from_input, from_hidden, *state)
+    results = [torch.empty_like(tensor) for tensor in given]
+    launch(gru_backward, *given, *wide(*upstream), None, *results)
+    grad_from_input, grad_from_hidden, grad_hidden = narrow(state[0].dtype, *results)
+    return GateGradients(grad_from_input, grad_from_hidden, (grad_hidden,))

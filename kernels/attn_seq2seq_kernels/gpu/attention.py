@@ -6,8 +6,19 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from ..allocation import allocator, buffer
-from ..interface import AdditiveGradients, Options, Results, Source, Step, StepGradients, Upstream
-from ..rows import saved_row
+from ..interface import (
+    AdditiveGradients,
+    Options,
+    Results,
+    Source,
+    Step,
+    StepGradients,
+    Upstream,
+    factor_shape,
+    result_shapes,
+    source_for,
+    strides_of,
+)
 from . import tiles
 from .additive_gradients import additive_gradients
 from .backward import attention_backward, attention_backward_merge
@@ -26,13 +37,21 @@ class Attention:
     """An `interface.Backend`."""
 
     def __init__(self, source: Source, options: Options) -> None:
+        source = source_for(source, options.part)
         # The kernels take no strides for these. A memory leaves them contiguous, but a compiler or a hook may not.
         small = source.vector, source.feature_weight, source.lengths, source.keep_mask
         if not all(tensor is None or tensor.is_contiguous() for tensor in small):
             vector, weight, lengths, keep_mask = (None if tensor is None else tensor.contiguous() for tensor in small)
             source = source.replace(vector=vector, feature_weight=weight, lengths=lengths, keep_mask=keep_mask)
         self._source, self._options, self._empty = source, options, allocator(source.keys)
-        self._shared = (source.keys, source.summed, source.vector, source.feature_weight, source.lengths)
+        self._shared = (
+            source.keys,
+            source.summed,
+            source.vector,
+            source.feature_weight,
+            source.lengths,
+            source.keep_mask,
+        )
         self._forward: _Plan | None = None
         self._backward: tuple[object, Any] = (None, None)  # the last step's layouts, and their plan
 
@@ -40,15 +59,15 @@ class Attention:
         if self._forward is None:
             self._forward = plan(_plan_forward, (self._source, step), self._options)
         (main, merge, (context, weights, saved, partials)), empty = self._forward, self._empty
-        context, weights, saved = empty(*context), weights and empty(*weights), saved and empty(*saved)
+        context, weights, saved = context and empty(*context), weights and empty(*weights), saved and empty(*saved)
         if merge:
             partials = empty(*partials)
-        main(*self._shared, self._source.keep_mask, *step, context, weights, saved, partials)
+        main(*self._shared, self._source.bias, *step, context, weights, saved, partials)
         if merge:
             merge(self._source.lengths, context, weights, saved, partials)
         return Results(context, weights, saved)
 
-    def backward(self, step: Step, saved: Tensor, upstream: Upstream, need_features: bool) -> StepGradients:
+    def backward(self, step: Step, saved: Any, upstream: Upstream, need_features: bool) -> StepGradients:
         # Less than `plan` looks at: autograd fixes the gradients' shapes and dtypes, and none need be aligned.
         query, (grad_context, grad_weights), (last_layouts, chosen) = step.query, upstream, self._backward
         layouts = (
@@ -59,7 +78,7 @@ class Attention:
             chosen = plan(_plan_backward, (self._source, step, upstream), self._options, need_features)
             self._backward = layouts, chosen
         (main, merge, (factors, grad_query, grad_features, partials)), empty = chosen, self._empty
-        saved, factors = saved.contiguous(), empty(*factors)
+        saved, factors = None if saved is None else saved.contiguous(), empty(*factors)
         grad_query, grad_features = empty(*grad_query), grad_features and empty(*grad_features)
         if merge:
             partials = empty(*partials)
@@ -71,22 +90,14 @@ class Attention:
     def additive_gradients(self, factors: Tensor) -> AdditiveGradients:
         source, factors = self._source, factors.contiguous()
         keys, feature_weight = source.keys, source.feature_weight
-        launch, partials_shape = plan(_plan_additive_gradients, (source, (factors,)), self._options.score)
+        launch, partials_shape = plan(
+            _plan_additive_gradients, (source, (factors,)), self._options._replace(part="attend")
+        )
         grad_keys, partials = keys.new_empty(keys.shape), factors.new_empty(partials_shape)
         launch(factors, keys, source.vector, feature_weight, source.lengths, source.keep_mask, grad_keys, partials)
-        sums, width = partials.sum(0), keys.shape[-1]
-        grad_feature_weight = None if feature_weight is None else sums[width:].view(feature_weight.shape)
-        return AdditiveGradients(grad_keys, sums[:width], grad_feature_weight)
-
-
-def _query_strides(tensor: Tensor | None, rank: int) -> tuple[int, ...]:
-    """Strides as (batch, query, ...); the query axis may be absent or broadcast."""
-    if tensor is None:
-        return (0,) * rank
-    batch, *rest = tensor.stride()
-    if tensor.dim() < rank:
-        return (batch, 0, *rest)
-    return (batch, rest[0] if tensor.shape[1] > 1 else 0, *rest[1:])
+        sums, width = partials.sum((0, -2)), keys.shape[-1]
+        grad_feature_weight = None if feature_weight is None else sums[..., width:].reshape(feature_weight.shape)
+        return AdditiveGradients(grad_keys, sums[..., :width], grad_feature_weight)
 
 
 class _Geometry(NamedTuple):
@@ -95,85 +106,82 @@ class _Geometry(NamedTuple):
     tile: tiles.Tile
     spec: Spec
     rows: int
-    sizes: tuple[int, int]  # queries, source_length
+    sizes: tuple[int, int, int]  # heads, queries, source_length
     scalars: tuple[float, ...]  # with which both kernels' arguments start
 
 
-def _geometry(site: Site, source: Source, step: Step, options: Options) -> _Geometry:
-    batch, source_length, key_width = source.keys.shape
+def _geometry(site: Site, source: Source, step: Step, options: Options, may_split: bool) -> _Geometry:
+    (*leading, source_length, key_width), heads = source.keys.shape, source.has_heads
     problem = tiles.Problem(
         rows=math.prod(step.query.shape[:-1]),
         source_length=source_length,
         key_width=key_width,
-        value_width=source.summed.shape[-1],
+        value_width=key_width if options.part == "scores" else source.summed.shape[-1],
         feature_width=source.feature_width,
         additive=options.score != "dot",
-        shared=source.values is None,
+        shared=source.values is None or options.part == "scores",
         itemsize=source.keys.itemsize,
         processors=tiles.processors(site.device),
     )
-    tile = tiles.choose(problem)
-    sizes = (problem.rows // batch, source_length)
+    tile = tiles.choose(problem) if may_split else tiles.choose(problem)._replace(splits=1)
+    sizes = (leading[1] if heads else 1, problem.rows // math.prod(leading), source_length)
     chunks = tiles.ceil_div(key_width, tile.block_k)  # at run time too: a constant loop would unroll, and spill
-    strides = (*_query_strides(step.query, 3), *aligned_strides(source.keys), *aligned_strides(source.summed))
-    scalars = (*sizes, chunks, options.scale, *strides, *_query_strides(step.features, 4))
-    return _Geometry(tile, specialise(site, options.score, source, tile), problem.rows, sizes, scalars)
+    strides = (*strides_of(step.query, 1, heads), *aligned_strides(source.keys), *aligned_strides(source.summed))
+    scalars = (*sizes, chunks, options.scale, *strides, *strides_of(step.features, 2, heads))
+    return _Geometry(tile, specialise(site, options, source, tile), problem.rows, sizes, scalars)
 
 
 def _plan_forward(site: Site, source: Source, step: Step, options: Options) -> _Plan:
-    tile, spec, rows, sizes, scalars = _geometry(site, source, step, options)
-    leading, (_, source_length, value_width) = step.query.shape[:-1], source.summed.shape
-    scalars += _query_strides(step.keep_mask, 3)
-    bound, programs = tiles.choose_for_merge(tile.splits, value_width)
-    merge = Launch(
-        site, attention_forward_merge, (rows, programs, 1), SMALL_KERNEL, *sizes, tile.splits, bound, value_width
-    )
+    """A half is split only in the direction that needs no merge."""
+    tile, spec, rows, (heads, queries, length), scalars = _geometry(site, source, step, options, options.part != "sum")
+    scalars += strides_of(step.keep_mask, 1, source.has_heads)
+    merge, width, shapes = None, source.summed.shape[-1], result_shapes(source, step.query, options)
+    if tile.splits > 1 and options.part == "attend":
+        bound, programs = tiles.choose_for_merge(tile.splits, width)
+        merge_scalars = (heads * queries, length, tile.splits, bound, width)
+        merge = Launch(site, attention_forward_merge, (rows, programs, 1), SMALL_KERNEL, *merge_scalars)
     # The scores pass through the saved row on their way to the weights, or to a second pass.
-    save = options.save or options.weights_dtype is not None or tile.score_block
-    return _Plan(
-        main=Launch(site, attention_forward, (rows, tile.splits, 1), tile.threads, *scalars, spec),
-        merge=merge if tile.splits > 1 else None,
-        buffers=(
-            buffer((*leading, value_width), options.context_dtype),
-            options.weights_dtype and buffer((*leading, source_length), options.weights_dtype),
-            buffer((*leading, saved_row(source_length, value_width).width)) if save else None,
-            buffer((rows, tile.splits, value_width + 2)) if tile.splits > 1 else None,
-        ),
+    save = options.save or (options.part == "attend" and (shapes.weights or tile.score_block))
+    buffers = (
+        shapes.context and buffer(shapes.context, options.context_dtype),
+        shapes.weights and options.weights_dtype and buffer(shapes.weights, options.weights_dtype),
+        buffer(shapes.saved) if save and shapes.saved else None,
+        merge and buffer((rows, tile.splits, width + 2)),
     )
+    return _Plan(Launch(site, attention_forward, (rows, tile.splits, 1), tile.threads, *scalars, spec), merge, buffers)
 
 
 def _plan_backward(
     site: Site, source: Source, step: Step, upstream: Upstream, options: Options, need_features: bool
 ) -> _Plan:
-    tile, spec, rows, sizes, scalars = _geometry(site, source, step, options)
-    batch, _, key_width = source.keys.shape
-    scalars += (*_query_strides(upstream.context, 3), *_query_strides(upstream.weights, 3))
+    tile, spec, rows, sizes, scalars = _geometry(site, source, step, options, options.part != "scores")
+    merge, width, heads = None, source.keys.shape[-1], source.has_heads
     masked = source.keep_mask is not None or step.keep_mask is not None
-    bound, programs = tiles.choose_for_merge(tile.splits, key_width)
-    merge_scalars = (*sizes, tile.splits, options.scale, *_query_strides(step.features, 4), bound, spec)
-    merge = Launch(site, attention_backward_merge, (rows, programs, 1), SMALL_KERNEL, *merge_scalars)
-    return _Plan(
-        main=Launch(site, attention_backward, (rows, tile.splits, 1), tile.threads, *scalars, masked, spec),
-        merge=merge if tile.splits > 1 else None,
-        buffers=(
-            buffer((batch, rows // batch, source.factor_row.width)),
-            buffer(step.query.shape, step.query.dtype),
-            buffer(step.features.shape, step.features.dtype) if need_features and step.features is not None else None,
-            buffer((rows, tile.splits, 2 * key_width + 1)) if tile.splits > 1 else None,
-        ),
+    scalars += (*strides_of(upstream.context, 1, heads), *strides_of(upstream.weights, 1, heads), masked)
+    if tile.splits > 1 and options.part == "attend":
+        bound, programs = tiles.choose_for_merge(tile.splits, width)
+        merge_scalars = (*sizes, tile.splits, options.scale, *strides_of(step.features, 2, heads), bound, spec)
+        merge = Launch(site, attention_backward_merge, (rows, programs, 1), SMALL_KERNEL, *merge_scalars)
+    buffers = (
+        buffer(factor_shape(source, step.query, options.part)),
+        buffer(step.query.shape, step.query.dtype),
+        buffer(step.features.shape, step.features.dtype) if need_features and step.features is not None else None,
+        merge and buffer((rows, tile.splits, 2 * width + 1)),
     )
+    return _Plan(Launch(site, attention_backward, (rows, tile.splits, 1), tile.threads, *scalars, spec), merge, buffers)
 
 
 def _plan_additive_gradients(
-    site: Site, source: Source, factors: tuple[Tensor], score: str
-) -> tuple[Launch, tuple[int, int]]:
+    site: Site, source: Source, factors: tuple[Tensor], options: Options
+) -> tuple[Launch, tuple[int, ...]]:
     keys, feature_width = source.keys, source.feature_width
-    batch, source_length, key_width = keys.shape
+    *leading, source_length, key_width = keys.shape
+    flat_shape = (math.prod(leading), source_length, key_width)
     tile = tiles.choose_for_additive_gradients(
-        keys.shape, feature_width > 1, keys.itemsize, tiles.processors(site.device)
+        flat_shape, feature_width > 1, keys.itemsize, tiles.processors(site.device)
     )
-    spec = specialise(site, score, source, tile)
-    grid = (batch, tile.splits, spec.key_chunks.value)
-    scalars = (factors[0].shape[1], source_length, *aligned_strides(keys), spec)
-    partials_shape = (batch * tile.splits, key_width * (1 + feature_width))
+    spec = specialise(site, options, source, tile)
+    grid = (flat_shape[0], tile.splits, spec.key_chunks.value)
+    scalars = (math.prod(leading[1:]), factors[0].shape[-2], source_length, *aligned_strides(keys), spec)
+    partials_shape = (*leading, tile.splits, key_width * (1 + feature_width))
     return Launch(site, additive_gradients, grid, tile.threads, *scalars), partials_shape

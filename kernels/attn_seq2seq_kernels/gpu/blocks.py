@@ -35,6 +35,13 @@ class View(NamedTuple):
 
 
 @triton.jit
+def locate(heads: tl.tensor, queries: tl.tensor) -> tl.tuple:
+    """This program's (source, head, query)."""
+    row = tl.program_id(0)
+    return (row // (heads * queries)).to(tl.int64), (row // queries % heads).to(tl.int64), (row % queries).to(tl.int64)
+
+
+@triton.jit
 def row_length(lengths: tl.tensor, batch: tl.tensor, source_length: tl.tensor) -> tl.tensor:
     length = source_length
     if lengths is not None:
@@ -60,6 +67,12 @@ def apply_mask(keep: tl.tensor, mask: View, positions: tl.tensor) -> tl.tensor:
     if mask.pointer is not None:
         keep &= load_positions(mask, positions, keep) != 0
     return keep
+
+
+@triton.jit
+def kept(positions: tl.tensor, stop: tl.tensor, masks: tl.tuple) -> tl.tensor:
+    """`masks` is the memory's and the step's."""
+    return apply_mask(apply_mask(positions < stop, masks[0], positions), masks[1], positions)
 
 
 @triton.jit

@@ -13,17 +13,19 @@ from .blocks import (
     NEGATIVE_INFINITY,
     SWEEP,
     View,
-    apply_mask,
     fold,
+    kept,
     load_rows,
     load_splits,
+    locate,
     merge_columns,
     own_span,
     row_length,
     saved_row,
     store_from_copies,
 )
-from .scores import Operands, Scorer, load_features, load_keys, load_operands, score
+from .halves import scores_forward, sum_forward
+from .scores import Scorer, load_features, load_keys, load_operands, score, score_block
 
 _LOWEST = tl.constexpr(-3.4028234663852886e38)
 
@@ -34,26 +36,6 @@ class _Outputs(NamedTuple):
     saved: tl.tensor
     row: tl.tensor
     source_length: tl.tensor
-
-
-@triton.jit
-def _score_pass(
-    scorer: Scorer, operands: Operands, masks: tl.tuple, first: tl.tensor, stop: tl.tensor,
-    chunks: tl.tensor, scale: tl.tensor, target: tl.tensor, SPEC: tl.constexpr,
-) -> None:  # fmt: skip
-    """Score a span in tiles of its own: tall ones, so that each chunk of `feature_weight` serves many positions."""
-    for start in tl.range(first, stop, SPEC.score_block, num_stages=SPEC.stages):
-        positions = start + tl.arange(0, SPEC.score_block)
-        keep = apply_mask(apply_mask(positions < stop, masks[0], positions), masks[1], positions)
-        features = load_features(scorer.features, positions, keep, SPEC)
-        if SPEC.key_chunks == 1:
-            scores = score(load_keys(scorer, positions, keep, 0, SPEC), features, operands, SPEC)
-        else:
-            scores = tl.zeros([SPEC.score_block], tl.float32)
-            for chunk in tl.range(chunks, num_stages=SPEC.stages):
-                keys = load_keys(scorer, positions, keep, chunk, SPEC)
-                scores += score(keys, features, load_operands(scorer, chunk, SPEC), SPEC)
-        store_from_copies(target + positions, tl.where(keep, scores * scale, NEGATIVE_INFINITY), positions < stop, SPEC)
 
 
 @triton.jit
@@ -107,46 +89,22 @@ def _store_softmax(
             tl.store(saved + at.scores + positions, NEGATIVE_INFINITY, inside & (positions >= length))
 
 
-@triton.jit(
-    do_not_specialize=[
-        "query", "features", "lengths", "keep_mask", "step_mask", "queries", "source_length", "chunks",
-        "query_b", "query_n", "query_k", "keys_b", "keys_s", "values_b", "values_s",
-        "features_b", "features_n", "mask_b", "mask_n", "mask_s",
-    ],
-    do_not_specialize_on_alignment=["keys_k", "values_v", "features_s", "features_f"],
-)  # fmt: skip
-def attention_forward(
-    keys: tl.tensor, values: tl.tensor, vector: tl.tensor, feature_weight: tl.tensor, lengths: tl.tensor,
-    keep_mask: tl.tensor, query: tl.tensor, features: tl.tensor, step_mask: tl.tensor,
-    context: tl.tensor, weights: tl.tensor, saved: tl.tensor, partials: tl.tensor,
-    queries: tl.int32, source_length: tl.int32, chunks: tl.int32, scale: tl.float32,
-    query_b: tl.int64, query_n: tl.int64, query_k: tl.int64,
-    keys_b: tl.int64, keys_s: tl.int64, keys_k: tl.tensor,
-    values_b: tl.int64, values_s: tl.int64, values_v: tl.tensor,
-    features_b: tl.int64, features_n: tl.int64, features_s: tl.tensor, features_f: tl.tensor,
-    mask_b: tl.int64, mask_n: tl.int64, mask_s: tl.int64,
-    SPEC: tl.constexpr,
+@triton.jit
+def _attend(
+    scorer: Scorer, value_view: View, masks: tl.tuple, length: tl.tensor, chunks: tl.tensor, scale: tl.tensor,
+    outputs: _Outputs, partials: tl.tensor, SPEC: tl.constexpr,
 ) -> None:  # fmt: skip
-    row = tl.program_id(0).to(tl.int64)
-    b, n = (tl.program_id(0) // queries).to(tl.int64), (tl.program_id(0) % queries).to(tl.int64)
-    scorer = Scorer(
-        View(query, b * query_b + n * query_n, 0, query_k),
-        View(keys, b * keys_b * SPEC.key_align, keys_s * SPEC.key_align, keys_k),
-        View(features, b * features_b + n * features_n, features_s, features_f),
-        vector,
-        feature_weight,
-    )
-    value_view = View(values, b * values_b * SPEC.value_align, values_s * SPEC.value_align, values_v)
-    masks = (View(keep_mask, b * source_length, 1, 0), View(step_mask, b * mask_b + n * mask_n, mask_s, 0))
     value_columns = tl.arange(0, SPEC.block_v)
     operands = load_operands(scorer, 0, SPEC)
-    length = row_length(lengths, b, source_length)
     first, stop = own_span(length, SPEC.block_s)
-    if saved is not None:
-        at = saved_row(source_length, SPEC.value_width)
-        saved_scores = saved + row * at.width + at.scores
-    if SPEC.score_block:
-        _score_pass(scorer, operands, masks, first, stop, chunks, scale, saved_scores, SPEC)
+    if outputs.saved is not None:
+        at = saved_row(outputs.source_length, SPEC.value_width)
+        saved_scores = outputs.saved + outputs.row * at.width + at.scores
+    if SPEC.score_block:  # a pass of taller tiles, so that each chunk of `feature_weight` serves many positions
+        for start in tl.range(first, stop, SPEC.score_block, num_stages=SPEC.stages):
+            block = start + tl.arange(0, SPEC.score_block)
+            found = score_block(scorer, operands, masks, block, stop, chunks, scale, SPEC)
+            store_from_copies(saved_scores + block, found, block < stop, SPEC)
         tl.debug_barrier()
 
     # Each lane runs an online softmax of its own, so that the loop never reduces across positions.
@@ -156,7 +114,7 @@ def attention_forward(
     sums = tl.zeros([LANES, SPEC.block_v], tl.float32)
     for start in tl.range(first, stop, SPEC.block_s, num_stages=SPEC.stages):
         positions = start + tl.arange(0, SPEC.block_s)
-        keep = apply_mask(apply_mask(positions < stop, masks[0], positions), masks[1], positions)
+        keep = kept(positions, stop, masks)
 
         if not SPEC.one_tile:  # beside the keys' load, so that one barrier serves both
             value_tile = load_rows(value_view, positions, keep, value_columns, SPEC.value_width)
@@ -168,7 +126,7 @@ def attention_forward(
             key_tile = load_keys(scorer, positions, keep, 0, SPEC)
             scores = score(key_tile, load_features(scorer.features, positions, keep, SPEC), operands, SPEC)
             scores = tl.where(keep, scores * scale, NEGATIVE_INFINITY)
-            if saved is not None:
+            if outputs.saved is not None:
                 store_from_copies(saved_scores + positions, scores, positions < stop, SPEC)
 
         # Softmax. A peak stays -inf only while nothing is kept.
@@ -189,23 +147,62 @@ def attention_forward(
     factors, peak, total = _merge(peaks, totals)
     weighted_sum = tl.sum(sums * factors[:, None], 0)
     if partials is None:
-        outputs = _Outputs(context, weights, saved, row, source_length)
         inverse = _inverse(peak, total)
         _store_context(outputs, value_columns, weighted_sum * inverse, SPEC.value_width)
-        if weights is not None:
+        if outputs.weights is not None:
             tl.debug_barrier()  # other threads stored the scores
         _store_softmax(outputs, length, peak, inverse, SPEC.value_width)
     else:
-        partial = partials + (row * tl.num_programs(1) + tl.program_id(1)) * (SPEC.value_width + 2)
+        partial = partials + (outputs.row * tl.num_programs(1) + tl.program_id(1)) * (SPEC.value_width + 2)
         tl.store(partial + value_columns, weighted_sum, value_columns < SPEC.value_width)
         tl.store(partial + SPEC.value_width, peak)
         tl.store(partial + SPEC.value_width + 1, total)
 
 
-@triton.jit(do_not_specialize=["lengths", "queries", "source_length", "splits"])
+@triton.jit(
+    do_not_specialize=[
+        "bias", "query", "features", "lengths", "keep_mask", "step_mask", "heads", "queries", "source_length", "chunks",
+        "query_b", "query_h", "query_n", "query_k", "keys_b", "keys_h", "keys_s", "values_b", "values_h", "values_s",
+        "features_b", "features_h", "features_n", "mask_b", "mask_h", "mask_n", "mask_s",
+    ],
+    do_not_specialize_on_alignment=["keys_k", "values_v", "features_s", "features_f"],
+)  # fmt: skip
+def attention_forward(
+    keys: tl.tensor, values: tl.tensor, vector: tl.tensor, feature_weight: tl.tensor,
+    lengths: tl.tensor, keep_mask: tl.tensor, bias: tl.tensor,
+    query: tl.tensor, features: tl.tensor, step_mask: tl.tensor,
+    context: tl.tensor, weights: tl.tensor, saved: tl.tensor, partials: tl.tensor,
+    heads: tl.int32, queries: tl.int32, source_length: tl.int32, chunks: tl.int32, scale: tl.float32,
+    query_b: tl.int64, query_h: tl.int64, query_n: tl.int64, query_k: tl.int64,
+    keys_b: tl.int64, keys_h: tl.int64, keys_s: tl.int64, keys_k: tl.tensor,
+    values_b: tl.int64, values_h: tl.int64, values_s: tl.int64, values_v: tl.tensor,
+    features_b: tl.int64, features_h: tl.int64, features_n: tl.int64, features_s: tl.tensor, features_f: tl.tensor,
+    mask_b: tl.int64, mask_h: tl.int64, mask_n: tl.int64, mask_s: tl.int64,
+    SPEC: tl.constexpr,
+) -> None:  # fmt: skip
+    row = tl.program_id(0).to(tl.int64)
+    b, h, n = locate(heads, queries)
+    length = row_length(lengths, b, source_length)
+    query_view = View(query, b * query_b + h * query_h + n * query_n, query_k, query_k)
+    key_view = View(keys, (b * keys_b + h * keys_h) * SPEC.key_align, keys_s * SPEC.key_align, keys_k)
+    value_view = View(values, (b * values_b + h * values_h) * SPEC.value_align, values_s * SPEC.value_align, values_v)
+    feature_view = View(features, b * features_b + h * features_h + n * features_n, features_s, features_f)
+    step_view = View(step_mask, b * mask_b + h * mask_h + n * mask_n, mask_s, 0)
+    masks = (View(keep_mask, b * source_length, 1, 0), step_view)
+    scorer = Scorer(query_view, key_view, feature_view, vector, feature_weight, h)
+    if SPEC.part == "scores":
+        scores_forward(scorer, bias, masks, length, source_length, chunks, scale, weights, saved, SPEC)
+    elif SPEC.part == "sum":
+        sum_forward(query_view, value_view, masks[0], length, context, SPEC)
+    else:
+        outputs = _Outputs(context, weights, saved, row, source_length)
+        _attend(scorer, value_view, masks, length, chunks, scale, outputs, partials, SPEC)
+
+
+@triton.jit(do_not_specialize=["lengths", "per_source", "source_length", "splits"])
 def attention_forward_merge(
     lengths: tl.tensor, context: tl.tensor, weights: tl.tensor, saved: tl.tensor, partials: tl.tensor,
-    queries: tl.int32, source_length: tl.int32, splits: tl.int32, SPLITS: tl.constexpr, WIDTH: tl.constexpr,
+    per_source: tl.int32, source_length: tl.int32, splits: tl.int32, SPLITS: tl.constexpr, WIDTH: tl.constexpr,
 ) -> None:  # fmt: skip
     """Join a row's splits. A row's programs share its columns and positions."""
     row = tl.program_id(0).to(tl.int64)
@@ -214,7 +211,7 @@ def attention_forward_merge(
     sums = load_splits(partials, WIDTH + 2, splits, SPLITS, WIDTH)
     peaks = tl.load(partials + each * (WIDTH + 2) + WIDTH, each < splits, other=NEGATIVE_INFINITY)
     totals = tl.load(partials + each * (WIDTH + 2) + WIDTH + 1, each < splits, other=0.0)
-    length = row_length(lengths, tl.program_id(0) // queries, source_length)
+    length = row_length(lengths, tl.program_id(0) // per_source, source_length)
     factors, peak, total = _merge(peaks, totals)
     outputs = _Outputs(context, weights, saved, row, source_length)
     inverse = _inverse(peak, total)

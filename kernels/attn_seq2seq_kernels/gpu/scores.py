@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from triton.language.extra import libdevice
 
-from .blocks import View, across, load_positions, load_rows, load_tile, load_vector, row_dot
+from .blocks import NEGATIVE_INFINITY, View, across, kept, load_positions, load_rows, load_tile, load_vector, row_dot
 
 _HAS_LIBDEVICE = tl.constexpr(not triton.knobs.runtime.interpret)
 
@@ -23,6 +23,7 @@ class Scorer(NamedTuple):
     features: View
     vector: tl.tensor
     feature_weight: tl.tensor
+    head: tl.tensor
 
 
 class Operands(NamedTuple):
@@ -39,18 +40,22 @@ def key_columns(chunk: tl.tensor, SPEC: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def load_parameters(vector: tl.tensor, feature_weight: tl.tensor, columns: tl.tensor, SPEC: tl.constexpr) -> tl.tuple:
+def load_parameters(
+    vector: tl.tensor, feature_weight: tl.tensor, head: tl.tensor, columns: tl.tensor, SPEC: tl.constexpr
+) -> tl.tuple:
     K: tl.constexpr = SPEC.key_width
     F: tl.constexpr = SPEC.feature_width
     if SPEC.score == "dot":
         return 0, 0
     elif F == 0:
-        return load_vector(vector, 1, columns, K), 0
+        return load_vector(vector + head * K, 1, columns, K), 0
     elif F == 1:
-        return load_vector(vector, 1, columns, K), load_vector(feature_weight, 1, columns, K)
+        return load_vector(vector + head * K, 1, columns, K), load_vector(feature_weight + head * K, 1, columns, K)
     else:
-        weight = load_rows(View(feature_weight, 0, F, 1), columns, columns < K, tl.arange(0, SPEC.block_f), F)
-        return load_vector(vector, 1, columns, K), weight
+        weight = load_rows(
+            View(feature_weight, head * (K * F), F, 1), columns, columns < K, tl.arange(0, SPEC.block_f), F
+        )
+        return load_vector(vector + head * K, 1, columns, K), weight
 
 
 @triton.jit
@@ -61,7 +66,7 @@ def load_query(query: View, columns: tl.tensor, SPEC: tl.constexpr) -> tl.tensor
 @triton.jit
 def load_operands(scorer: Scorer, chunk: tl.tensor, SPEC: tl.constexpr) -> Operands:
     columns = key_columns(chunk, SPEC)
-    vector, feature_weight = load_parameters(scorer.vector, scorer.feature_weight, columns, SPEC)
+    vector, feature_weight = load_parameters(scorer.vector, scorer.feature_weight, scorer.head, columns, SPEC)
     return Operands(load_query(scorer.query, columns, SPEC), vector, feature_weight)
 
 
@@ -124,6 +129,24 @@ def score(keys: tl.tensor, features: tl.tensor, operands: Operands, SPEC: tl.con
     else:
         scores = row_dot(activate(keys, features, operands, SPEC)[0], operands.vector, tl.float32)
     return scores
+
+
+@triton.jit
+def score_block(
+    scorer: Scorer, operands: Operands, masks: tl.tuple, positions: tl.tensor, stop: tl.tensor,
+    chunks: tl.tensor, scale: tl.tensor, SPEC: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """Scaled, and -inf where masked. `operands` are the first chunk's."""
+    keep = kept(positions, stop, masks)
+    features = load_features(scorer.features, positions, keep, SPEC)
+    if SPEC.key_chunks == 1:
+        scores = score(load_keys(scorer, positions, keep, 0, SPEC), features, operands, SPEC)
+    else:
+        scores = tl.zeros(positions.shape, tl.float32)
+        for chunk in tl.range(chunks, num_stages=SPEC.stages):
+            keys = load_keys(scorer, positions, keep, chunk, SPEC)
+            scores += score(keys, features, load_operands(scorer, chunk, SPEC), SPEC)
+    return tl.where(keep, scores * scale, NEGATIVE_INFINITY)
 
 
 @triton.jit

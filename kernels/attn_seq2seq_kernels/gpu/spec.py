@@ -7,7 +7,7 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from ..interface import Source
+from ..interface import Options, Source, strides_of
 from . import tiles
 from .launch import VECTOR_BYTES, Site
 
@@ -15,6 +15,7 @@ _TRITON_DTYPES = {torch.float32: tl.float32, torch.float16: tl.float16, torch.bf
 
 
 class Spec(NamedTuple):
+    part: tl.constexpr
     score: tl.constexpr
     key_width: tl.constexpr
     value_width: tl.constexpr
@@ -38,28 +39,30 @@ class Spec(NamedTuple):
 
 
 def alignment(tensor: Tensor) -> int:
-    return math.gcd(*tensor.stride()[:2], tensor.shape[2], VECTOR_BYTES // tensor.itemsize)
+    return math.gcd(*tensor.stride()[:-1], tensor.shape[-1], VECTOR_BYTES // tensor.itemsize)
 
 
-def aligned_strides(tensor: Tensor) -> tuple[int, int, int]:
-    batch, position, column = tensor.stride()
-    return batch // alignment(tensor), position // alignment(tensor), column
+def aligned_strides(tensor: Tensor) -> tuple[int, ...]:
+    """(batch, head, position, column), of keys or values."""
+    batch, head, _, position, column = strides_of(tensor, 2, tensor.dim() == 4)
+    return (*(stride // alignment(tensor) for stride in (batch, head, position)), column)
 
 
-def specialise(site: Site, score: str, source: Source, tile: tiles.Tile) -> Spec:
+def specialise(site: Site, options: Options, source: Source, tile: tiles.Tile) -> Spec:
     keys, values, feature_width = source.keys, source.summed, source.feature_width
-    key_chunks = tiles.ceil_div(keys.shape[2], tile.block_k)
-    one_tile = source.values is None and not tile.score_block
-    block_v = tile.block_k if one_tile else tiles.power_of_two(values.shape[2])
+    key_chunks = tiles.ceil_div(keys.shape[-1], tile.block_k)
+    one_tile = source.values is None and not tile.score_block and options.part == "attend"
+    block_v = tile.block_k if one_tile else tiles.power_of_two(values.shape[-1])
 
     def lanes(tensor: Tensor, block: int) -> int:
         return max(1, min(tile.block_s, 32 * tile.warps * alignment(tensor) // block))
 
     precision = _TRITON_DTYPES[keys.dtype]
     spec = Spec(
-        score=score,
-        key_width=keys.shape[2],
-        value_width=values.shape[2],
+        part=options.part,
+        score=options.score,
+        key_width=keys.shape[-1],
+        value_width=values.shape[-1],
         feature_width=feature_width,
         key_align=alignment(keys),
         value_align=alignment(values),

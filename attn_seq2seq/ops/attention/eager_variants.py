@@ -1,0 +1,109 @@
+"""The rest of the eager backend: the halves of a step, heads, and standing in for the kernels."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from attn_seq2seq_kernels.interface import (
+    AdditiveGradients,
+    Backend,
+    Options,
+    Results,
+    Source,
+    Step,
+    StepGradients,
+    Upstream,
+    result_shapes,
+    source_for,
+)
+
+from ..modes import cast
+from . import eager
+from .reference import head_of_source, head_of_step, stack_heads
+
+
+def load(source: Source, options: Options) -> Backend:
+    """For a source from `eager.prepare`."""
+    if source.has_heads:
+        return _PerHead(source, options)
+    if options.part == "attend":
+        return eager.Attend(source, options)
+    return (_Scores if options.part == "scores" else _Sum)(source_for(source, options.part), options)
+
+
+class _Scores(eager.Attend):
+    def __init__(self, source: Source, options: Options) -> None:
+        super().__init__(source, options)
+        self._shift = None if self._hidden is None else self._hidden.shift()
+        if self._shift is not None and source.bias is not None:
+            self._shift += source.bias.detach().reshape(())
+
+    def _forward(self, step: Step, keep: Tensor | None) -> Results:
+        scores = self._scores(self._source, step)
+        if self._shift is not None:
+            scores = scores.add(self._shift, alpha=self._options.scale)
+        return Results(None, scores if keep is None else torch.where(keep, scores, eager.NEGATIVE_INFINITY), None)
+
+    def _grad_scores(self, source: Source, weights: Tensor, grad_context: Tensor, grad_weights: Any) -> Any:
+        return grad_weights
+
+
+class _Sum(eager.Attend):
+    def _forward(self, step: Step, keep: Tensor | None) -> Results:
+        weights = step.query if keep is None else torch.where(keep, step.query, 0.0)
+        context = torch.bmm(weights, self._source.summed)
+        if keep is not None and eager.may_look(context) and not eager.is_finite(context):
+            context = torch.bmm(weights, self._without_padding(step, keep).summed)
+        return Results(context, None, None)
+
+    def _backward(self, step: Step, keep: Tensor | None, saved: Any, upstream: Any, _: bool) -> StepGradients:
+        weights, grad_weights = step.query, torch.bmm(upstream.context, self._columns)
+        if keep is not None:
+            weights, grad_weights = torch.where(keep, weights, 0.0), torch.where(keep, grad_weights, 0.0)
+        return StepGradients(grad_weights, None, torch.cat((upstream.context, weights), -1))
+
+
+class _PerHead:
+    """One head at a time: a matmul over all would copy keys that were split by `view` and `transpose`."""
+
+    def __init__(self, source: Source, options: Options) -> None:
+        self._heads = [load(head_of_source(source, head), options) for head in range(source.keys.shape[1])]
+
+    def forward(self, step: Step) -> Results:
+        return Results(*stack_heads([own.forward(head_of_step(step, head)) for head, own in enumerate(self._heads)]))
+
+    def backward(self, step: Step, saved: Any, upstream: Upstream, need_features: bool) -> StepGradients:
+        found = []
+        for head, own in enumerate(self._heads):
+            own_saved, *grads = (None if tensor is None else tensor[:, head] for tensor in (saved, *upstream))
+            found.append(own.backward(head_of_step(step, head), own_saved, Upstream(*grads), need_features))
+        return StepGradients(*stack_heads(found))
+
+    def additive_gradients(self, factors: Tensor) -> AdditiveGradients:
+        found = [own.additive_gradients(factors[:, head]) for head, own in enumerate(self._heads)]
+        parameters = stack_heads([(each.vector, each.feature_weight) for each in found], 0)
+        return AdditiveGradients(torch.stack([each.keys for each in found], 1), *parameters)
+
+
+class Substitute:
+    """It takes over from the kernels, on a source that was prepared for them."""
+
+    def __init__(self, source: Source, options: Options) -> None:
+        self._source, self._options, self._eager = source, options, load(eager.prepare(source), options)
+
+    def forward(self, step: Step) -> Results:
+        context, weights, _ = self._eager.forward(step)
+        # Only its shape is needed: the backward step that follows is the substitute's too, and recomputes.
+        shape = result_shapes(self._source, step.query, self._options).saved
+        return Results(context, weights, shape and step.query.new_full(shape, math.nan, dtype=torch.float32))
+
+    def backward(self, step: Step, saved: Any, upstream: Upstream, need_features: bool) -> StepGradients:
+        found = self._eager.backward(step, self._eager.forward(step).saved, upstream, need_features)
+        features = None if step.features is None else cast(found.features, step.features.dtype)
+        return StepGradients(cast(found.query, step.query.dtype), features, found.factors)
+
+    def additive_gradients(self, factors: Tensor) -> AdditiveGradients:
+        found = self._eager.additive_gradients(factors)
+        return found._replace(keys=cast(found.keys, self._source.keys.dtype))

@@ -1,0 +1,97 @@
+"""A memory under one set of modes: where a step is checked and planned, the first time that its layout is seen."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from attn_seq2seq_kernels.interface import Options, Source, Step
+
+from ..deferred import Loop, Slots
+from ..modes import needs_plain_ops, sum_dtype
+from . import arguments, reference
+from .autograd import Bound
+from .compiled import Compiled
+from .factors import Call, differentiable
+from .source import choose_backend, load_backend, prepare, select, swap_batch_and_positions
+
+Rows = tuple[int, int] | None  # the range of sources that a slice of a memory covers; None for all
+
+
+class Settings(NamedTuple):
+    score: str
+    scale: float
+    batch_first: bool
+    backend: str
+
+
+class Prepared:
+    """A memory's slices share this, and so they share slots.
+
+    What is `asked` of a step is "attend", "context" for that without the weights, "scores" or "sum".
+    """
+
+    def __init__(self, settings: Settings, source: Source, autocast: torch.dtype | None, loop: Loop | None) -> None:
+        if autocast is None:
+            parameters = {"vector": source.vector, "feature_weight": source.feature_weight}
+            arguments.dtypes(source.keys.dtype, {"values": source.values}, parameters)
+        self._source = source if settings.batch_first else swap_batch_and_positions(source)
+        self._settings, self._autocast, self._loop = settings, autocast, loop
+        self._dtype = autocast or source.keys.dtype
+        self._by_backend: dict[str | None, tuple[Source, Slots]] = {}
+        self.bounds: dict[object, Bound] = {}  # by what is asked, of which rows, by a step of which layout
+        self.single_rank = source.keys.dim() - 1  # of one query per source
+
+    def for_backend(self, name: str | None) -> tuple[Source, Slots]:
+        if name not in self._by_backend:
+            source = prepare(self._source, name, self._dtype)
+            self._by_backend[name] = source, Slots(differentiable(source), self._loop)
+        return self._by_backend[name]
+
+    def check(self, step: Step, asked: str, rows: Rows) -> Options:
+        settings, dtype, source = self._settings, self._dtype, attended(self._source, rows)
+        if asked == "sum":
+            arguments.weights(step.query, source)
+            return Options("dot", 1.0, dtype, None, torch.is_grad_enabled(), asked)
+        arguments.step(step, source, settings.batch_first)
+        if self._autocast is None:
+            arguments.dtypes(dtype, {"query": step.query}, {"features": step.features})
+        if asked == "scores":  # in half precision they would overflow
+            return Options(settings.score, settings.scale, dtype, sum_dtype(dtype), torch.is_grad_enabled(), asked)
+        weights_dtype = None if asked == "context" else dtype if self._autocast is None else torch.float32
+        return Options(settings.score, settings.scale, dtype, weights_dtype, torch.is_grad_enabled())
+
+    def arrange(self, step: Step, asked: str) -> Step:
+        """A checked step, in the backends' terms."""
+        if step.query.dim() == self.single_rank or asked == "sum":
+            return step
+        return arguments.with_query_axis(step, self._settings.batch_first)
+
+    def as_given(self, context: Tensor | None, weights: Tensor | None) -> tuple[Any, Any]:
+        if not self._settings.batch_first and context is not None and context.dim() == 3:
+            context = context.transpose(0, 1)
+        return context, weights
+
+    def choose(self, query: Tensor) -> str:
+        return choose_backend(self._settings.backend, self._source, self._dtype, query)
+
+    def bind(self, step: Step, asked: str, rows: Rows) -> Bound:
+        options = self.check(step, asked, rows)
+        name = self.choose(self.arrange(step, asked).query)
+        return Bound(Call(load_backend, name, options, rows and slice(*rows)), *self.for_backend(name))
+
+    def trace(self, step: Step, asked: str, rows: Rows) -> Sequence[Any]:
+        """A trace keeps what it needs of a plan. On the eager backend a compiler gets plain ops."""
+        options, step = self.check(step, asked, rows), self.arrange(step, asked)
+        name = "eager" if needs_plain_ops() else self.choose(step.query)
+        source, slots = self.for_backend(None if name == "eager" else name)
+        if name == "eager":
+            return self.as_given(*reference.as_a_backend(attended(source, rows), step, options))
+        slot = None if rows else slots.take(options.part)
+        results = Compiled(name, attended(source, rows), options).forward(step, slot)
+        return self.as_given(results.context, results.weights)
+
+
+def attended(source: Source, rows: Rows) -> Source:
+    return source if rows is None else select(source, slice(*rows))

@@ -1,0 +1,105 @@
+"""A linear layer that a loop calls at every step, and whose weight gradient waits for the end of the loop."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from ..deferred import Loop, PerLoop, Slots, collector_of, factors_of
+from ..modes import (
+    backward_needs_plain_ops,
+    cast,
+    direct_apply,
+    is_traced,
+    needs_plain_ops,
+    plain_gradients,
+    without_autocast,
+)
+from .affine import map_gradients
+
+
+class _Factors(list[tuple[Tensor, Tensor]]):
+    """A `deferred.Factors`: each step's (gradient of the result, input), as rows."""
+
+    def finish(self, needs: Sequence[bool]) -> tuple[Any, Any]:
+        grads, inputs = map(list, zip(*self, strict=True))
+        return map_gradients(grads, inputs, *needs)
+
+
+def _linear(inputs: Tensor, weight: Tensor, bias: Tensor | None, _slot: Tensor | None) -> Tensor:
+    result = functional.linear(inputs, weight, bias)
+    return result if inputs.dim() == 2 else result.detach()  # a view that a Function returns may not be edited
+
+
+def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor | None) -> None:
+    *tensors, slot = inputs
+    ctx.collector = collector_of(slot)
+    ctx.save_for_backward(*tensors)
+
+
+def _gradients(ctx: Any, *upstream: Any) -> tuple[Tensor | None, ...]:
+    (inputs, weight, bias), (grad,) = ctx.saved_tensors, upstream
+    need_inputs, *needs, _ = ctx.needs_input_grad
+    with without_autocast(grad.device.type):
+        if backward_needs_plain_ops(grad):
+            return *plain_gradients(lambda *given: [functional.linear(*given)], (inputs, weight, bias), upstream), None
+        grad_inputs = grad @ weight if need_inputs else None
+        rows = (grad, inputs) if grad.dim() == 2 else (_as_rows(grad), _as_rows(inputs))
+        if ctx.collector is None:
+            return grad_inputs, *_Factors([rows]).finish(needs), None
+    factors_of(ctx.collector, _Factors).append(rows)
+    return grad_inputs, None, None, None
+
+
+def _as_rows(tensor: Tensor) -> Tensor:
+    return tensor.unsqueeze(0).flatten(0, -2)
+
+
+class LinearNode(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> Tensor:
+        _remember(ctx, inputs, None)
+        return _linear(*inputs)
+
+    backward = staticmethod(_gradients)
+
+
+_apply = direct_apply(LinearNode)
+_operator = torch.library.custom_op("attn_seq2seq::linear", _linear, mutates_args=())
+_operator.register_fake(_linear)
+_operator.register_autograd(_gradients, setup_context=_remember)
+
+
+class _Prepared(NamedTuple):
+    weight: Tensor
+    bias: Tensor | None
+    autocast: torch.dtype | None
+    slots: Slots
+
+
+class LinearLoop:
+    """One layer's weights, for the length of one loop."""
+
+    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
+        self._weight, self._bias = weight, bias
+        self._per_loop: PerLoop[_Prepared] = PerLoop("LinearStep", {"weight": weight, "bias": bias})
+
+    def step(self, inputs: Tensor) -> Tensor:
+        traced = is_traced()
+        prepared = self._per_loop.get_traced(self._prepare) if traced else self._per_loop.get(self._prepare)
+        weight, bias, autocast, slots = prepared
+        if autocast is not None:
+            inputs = cast(inputs, autocast)
+        if not traced and slots.wanted:  # also with no slot: a checkpointed step must save the same each time
+            return _apply(inputs, weight, bias, slots.take())  # type: ignore[no-any-return]
+        if traced and slots.wanted and not needs_plain_ops():
+            return _operator(inputs, weight, bias, slots.take())  # type: ignore[no-any-return]
+        return functional.linear(inputs, weight, bias)
+
+    def _prepare(self, autocast: torch.dtype | None, loop: Loop | None) -> _Prepared:
+        weight, bias = self._weight, self._bias
+        if autocast is not None:
+            weight, bias = cast(weight, autocast), cast(bias, autocast)
+        return _Prepared(weight, bias, autocast, Slots((weight, bias), loop))
