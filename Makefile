@@ -3,6 +3,8 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 unexport PYTHONDONTWRITEBYTECODE  # or every process that a test starts would compile torch's sources again
 UV := .tools/bin/uv
+# `accelerate` is tested on these. Their pins clash with ours, so they come without their dependencies.
+LIBRARIES := torchaudio==2.11.* speechbrain==1.1.* joeynmt==2.3.*
 
 .PHONY: demo test test-oldest lint bench gpu
 
@@ -39,4 +41,5 @@ $(VENV)/.runtime: setup.py | $(UV)
 
 $(VENV)/.dev: $(VENV)/.runtime
 	set -f; $(UV) pip install --quiet --python $(VENV) --editable '.[dev]' $(PINS)
+	set -f; $(UV) pip install --quiet --python $(VENV) --no-deps $(LIBRARIES)
 	touch $@

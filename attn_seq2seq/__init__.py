@@ -5,5 +5,16 @@ from .nn import AttentionEncoderDecoder
 from .ops.attention.functional import FusedAttention, attend
 from .ops.attention.memory import AttentionMemory
 from .ops.attention.scores import Additive, Dot
+from .swaps import accelerate
 
-__all__ = ["Additive", "AttentionEncoderDecoder", "AttentionMemory", "Dot", "FusedAttention", "attend", "nn", "search"]
+__all__ = [
+    "Additive",
+    "AttentionEncoderDecoder",
+    "AttentionMemory",
+    "Dot",
+    "FusedAttention",
+    "accelerate",
+    "attend",
+    "nn",
+    "search",
+]

@@ -38,7 +38,7 @@ class Work(NamedTuple):
     def contestants(self, on_gpu: bool) -> list[str]:
         ours = ["ours"] if on_gpu or self.scope == "host" else ["ours", OUR_EAGER]
         if self.scope in ("lstm", "linear", "library"):
-            return [*ours[: 1 + (self.scope == "lstm")], "eager"]
+            return [*(ours[:1] if self.scope == "linear" else ours), "eager"]
         if self.scope in ("host", "translator"):
             return [*ours, "eager", "textbook"]
         names = [
@@ -78,6 +78,14 @@ _PIECES = [
     Work("halves", "additive", TRANSLATION, True),
     *(Work("heads", "dot", TRANSLATION, training) for training in _BOTH),
 ]
+_TACOTRON_2, _SPEECHBRAIN = Shape("torchaudio", 16, 120, 128, 512, 32), Shape("speechbrain", 8, 250, 1024, 512, 24)
+_JOEYNMT = Shape("joeynmt", 32, 30, 512, 512, 30)
+LIBRARIES = [
+    Work("library", "location", _TACOTRON_2, True),
+    Work("library", "location", _TACOTRON_2._replace(batch=1), False),
+    *(Work("library", "location", _SPEECHBRAIN, training) for training in _BOTH),
+    *(Work("library", score, _JOEYNMT, True) for score in ("additive", "dot")),
+]
 _TRANSLATOR = Work("translator", "dot", SENTENCE, True)
 
 HEADLINE = [
@@ -86,10 +94,12 @@ HEADLINE = [
     Work("loop", "location", TACOTRON, True, _BF16),
     *(Work("step", "dot", PAST_CACHE, False, dtype) for dtype in (_BF16, torch.float32)),
     Work("decoder", "dot", TRANSLATION, True, _BF16),
+    LIBRARIES[0],
 ]
 
 GPU = [
     *HEADLINE,
+    *LIBRARIES[1:],
     _TRANSLATOR,
     *(Work("step", "dot", PAST_CACHE, True, dtype) for dtype in (_BF16, torch.float32)),
     Work("beam", "dot", TRANSLATION, False, _BF16),
@@ -112,6 +122,7 @@ GPU = [
 
 # Smaller: nothing past the GPU's cache, and bf16 only without large matmuls, which many CPUs emulate.
 CPU = [
+    *LIBRARIES,
     *(Work("loop", "dot", shape, True) for shape in (TRANSLATION, LONG_SOURCE, SENTENCE, TEXTBOOK)),
     Work("stateless", "dot", TRANSLATION, True),
     Work("loop", "additive", NARROW_KEYS, True),

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import pytest
 import torch
 
-from . import measure, tile_sweep, workloads
+from . import libraries, measure, tile_sweep, workloads
 from .conftest import DEVICE
 from .plan import Work
 from .report import Report, Row
@@ -45,6 +45,8 @@ def test_speed(benchmark: Any, report: Report, pytestconfig: pytest.Config, work
     device, context = DEVICE, contextlib.nullcontext()
     if work.scope == "translator":
         pytest.importorskip("attn_seq2seq.translator", reason="needs the translator extra")
+    if work.scope == "library" and not libraries.is_installed(work.shape.name):
+        pytest.skip(f"needs {work.shape.name}")
     if work.scope == "host":  # the real launch path, with a null launcher
         device, context = torch.device("cpu"), pytest.importorskip("rig").offline(record=False)
     entry = workloads.Entry(work, name, device, work.dtype, bool(graph))

@@ -16,6 +16,10 @@ from machine import DEVICE
 # name -> (activation, features)
 SCORES = {"dot": (None, 0), "tanh": ("tanh", 0), "coverage": ("relu", 1), "location": ("tanh", 3)}
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
+ODD_GRADIENTS = {  # what to do to a result, so that its gradient is no ordinary tensor
+    "without_storage": torch.sgn,
+    "lazily_negated": lambda result: torch.view_as_real(torch.complex(result.detach(), result).conj().resolve_conj()),
+}
 
 
 class OracleMemory:
@@ -25,7 +29,7 @@ class OracleMemory:
         values = keys if values is None else values
         keys, values = (keys, values) if batch_first else (keys.transpose(0, 1), values.transpose(0, 1))
         self.has_heads, self.score, self.scale, self.batch_first = keys.dim() == 4, score, scale, batch_first
-        self.keys, self.values = self._with_heads(keys), self._with_heads(values)
+        self.given = keys, values  # viewed at each use, so that they may be thawed or given other storage
         self.keep = torch.ones(len(keys), keys.shape[-2], dtype=torch.bool, device=keys.device)
         if lengths is not None:
             self.keep = self.keep.cumsum(1) <= torch.as_tensor(lengths, device=keys.device)[:, None]
@@ -34,8 +38,11 @@ class OracleMemory:
 
     def select(self, index):
         other = copy.copy(self)
-        other.keys, other.values, other.keep = self.keys[index], self.values[index], self.keep[index]
+        other.given, other.keep = [tensor[index] for tensor in self.given], self.keep[index]
         return other
+
+    keys = property(lambda self: self._with_heads(self.given[0]))
+    values = property(lambda self: self._with_heads(self.given[1]))
 
     def _with_heads(self, tensor):
         return tensor if self.has_heads else tensor[:, None]

@@ -38,7 +38,7 @@ def test_a_wrong_contestant_is_caught_before_it_is_timed(fault):
         workloads.check(entry, [*results[:-1], results[-1] * fault])
 
 
-@pytest.mark.parametrize("work", plan.GPU, ids=lambda work: work.name)
+@pytest.mark.parametrize("work", [work for work in plan.GPU if work.scope != "library"], ids=lambda work: work.name)
 def test_every_row_of_the_gpu_plan_is_right_at_a_small_size(work):
     if work.scope == "host":
         work = work._replace(scope="loop")

@@ -7,19 +7,30 @@ A layer is *plain* if calling it would do nothing but its class's arithmetic on 
 """
 
 import warnings
-from typing import Any
+from typing import Any, ClassVar
 
 from torch import nn
 
 from ..ops.cells.affine import Weights
 
 
+class StandIn:
+    """Marks a subclass whose forward gives what its `original`'s does. `accelerate` makes these."""
+
+    original: ClassVar[Any]
+
+
 def is_plain(layer: nn.Module, kind: type[nn.Module]) -> bool:
-    return has_forward_of(layer, kind) and not layer._forward_pre_hooks and not _has_other_hooks(layer)
+    return has_forward_of(layer, kind) and not has_hooks(layer)
 
 
 def has_forward_of(layer: nn.Module, kind: type[nn.Module]) -> bool:
-    return isinstance(layer, kind) and type(layer).forward is kind.forward and "forward" not in layer.__dict__
+    own = layer.original if isinstance(layer, StandIn) else type(layer)
+    return isinstance(layer, kind) and own.forward is kind.forward and "forward" not in layer.__dict__
+
+
+def has_hooks(layer: nn.Module) -> bool:
+    return bool(layer._forward_pre_hooks) or _has_other_hooks(layer)
 
 
 def _has_other_hooks(layer: nn.Module) -> bool:

@@ -35,11 +35,17 @@ def is_traced() -> bool:
     )
 
 
-def backward_needs_plain_ops(upstream: Tensor) -> bool:
-    """True in a backward pass that is itself differentiated (`create_graph`) or batched (`is_grads_batched`)."""
-    return not torch.compiler.is_compiling() and (
-        torch.is_grad_enabled() or _transforms_are_active() or _is_batched(upstream)
-    )
+def backward_needs_plain_ops(upstream: Sequence[Tensor | None]) -> bool:
+    """True in a backward pass that is itself differentiated, or for a gradient whose storage is not its value.
+
+    `is_grads_batched` gives such a gradient, as do the backward of `sgn`, of `conj` and of a sparse lookup.
+    """
+    if torch.compiler.is_compiling():
+        return False
+    for grad in upstream:
+        if grad is not None and (_is_batched(grad) or grad._is_zerotensor() or grad.is_neg() or grad.is_sparse):
+            return True
+    return torch.is_grad_enabled() or _transforms_are_active()
 
 
 def plain_gradients(

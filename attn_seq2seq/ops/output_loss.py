@@ -60,7 +60,7 @@ class BlockedLoss(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *upstream: Any) -> tuple[Tensor | None, ...]:
         outputs, weight, bias, targets, *grads = ctx.saved_tensors
-        if backward_needs_plain_ops(upstream[0]):
+        if backward_needs_plain_ops(upstream):
             with without_autocast("cpu"):
                 found = plain_gradients(
                     lambda *layer: [summed_loss(functional.linear(*layer), targets)], (outputs, weight, bias), upstream

@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 from attn_seq2seq import AttentionMemory, FusedAttention, attend
 from attn_seq2seq.ops import deferred
 from machine import DEVICE
-from oracle import SCORES, OracleMemory, assert_as_reference, one_step, ours, results, tensors
+from oracle import ODD_GRADIENTS, SCORES, OracleMemory, assert_as_reference, one_step, ours, results, tensors
 
 every_score = pytest.mark.parametrize("score", SCORES)
 
@@ -303,3 +303,14 @@ def test_fp16_autocast_with_a_tiny_weight_and_with_overflow(any_route):
     assert grad_query.item() == pytest.approx(-18) and grad_keys.flatten().tolist() == pytest.approx([-1, 1])
     overflowed = torch.autograd.grad(context.float().sum() * 1e6, (query, keys))
     assert not any(grad.isfinite().all() for grad in overflowed)
+
+
+@pytest.mark.parametrize("score", ["dot", "location"])
+@pytest.mark.parametrize("which", [0, 1], ids=["context", "weights"])
+@pytest.mark.parametrize("after", ODD_GRADIENTS.values(), ids=ODD_GRADIENTS)
+def test_a_gradient_whose_storage_is_not_its_value(backend, score, which, after):
+    def program(make, t):
+        outputs = one_step()(make, t)
+        return after(outputs[which]), outputs[1 - which]
+
+    assert_as_reference(program, tensors(score), backend)

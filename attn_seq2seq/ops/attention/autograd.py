@@ -46,13 +46,12 @@ def remember(ctx: Any, call: Call, source: Source, step: Step, saved: Tensor | N
 
 def step_gradients(ctx: Any, collector: Any, upstream: Upstream, need_features: bool) -> tuple[Any, Any, Any]:
     """The gradients of the query and the features, and the `Factors` that the rest was added to."""
-    either = upstream.weights if upstream.context is None else upstream.context
-    if either is None:
+    if upstream.context is None and upstream.weights is None:
         return None, None, None
     saved, query, features, keep_mask, *source = ctx.saved_tensors
     factors = Factors(source) if collector is None else factors_of(collector, Factors, source)
     step = Step(query, features, keep_mask)
-    if backward_needs_plain_ops(either):
+    if backward_needs_plain_ops(upstream):
         grad_query, grad_features = factors.add_by_formula(ctx.call, step, upstream)
         return grad_query, grad_features, factors
     found = factors.add(ctx.call, step, saved, upstream, need_features)

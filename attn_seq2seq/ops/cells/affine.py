@@ -5,7 +5,11 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
+from attn_seq2seq_kernels.interface import LARGE_WEIGHT
+
+from .. import backends
 from ..deferred import factors_of, join, outer_sum
 
 
@@ -21,15 +25,33 @@ class Weights(NamedTuple):
 _DEFERRED = Weights(None, None, None, None)
 
 
-def _affine(inputs: Tensor, weight: Tensor, offset: Tensor | None) -> Tensor:
-    return torch.mm(inputs, weight.T) if offset is None else torch.addmm(offset, inputs, weight.T)
+def thin_kernels(backend: str, *weights: Tensor | None) -> Any:
+    """The CPU's kernels for a few rows times a large weight; None if they are not wanted. Autograd cannot see them."""
+    for weight in weights:
+        if weight is None or not weight.is_cpu or weight.dtype != torch.float32 or weight.numel() < LARGE_WEIGHT:
+            continue
+        if backends.choose(backend, weight.device, weight.dtype) == "numba":
+            return backends.load("numba", weight.device, "thin", lambda kernels: kernels, lambda: None)
+    return None
 
 
-def project(weights: Weights, hidden: Tensor, inputs: Tensor | None, projected: Any) -> tuple[Tensor, Tensor]:
+def affine(thin: Any, inputs: Tensor, weight: Tensor, offset: Tensor | None) -> Any:
+    if thin is None or not thin.suits(inputs, weight):
+        return functional.linear(inputs, weight, offset)
+    return thin.forward(inputs, weight) if offset is None else thin.forward(inputs, weight).add_(offset)
+
+
+def input_gradient(thin: Any, grad: Tensor, weight: Tensor, add_to: Tensor | None = None) -> Any:
+    if thin is None or not thin.suits(grad, weight):
+        return grad @ weight if add_to is None else add_to.addmm_(grad, weight)
+    return thin.backward(grad, weight) if add_to is None else add_to.add_(thin.backward(grad, weight))
+
+
+def project(weights: Weights, hidden: Tensor, inputs: Tensor | None, projected: Any, thin: Any = None) -> Any:
     """What the gates get: (from the input, from the hidden state)."""
     if inputs is not None:
-        projected = _affine(inputs, weights.weight_ih, weights.bias_ih if projected is None else projected)
-    return projected, _affine(hidden, weights.weight_hh, weights.bias_hh)
+        projected = affine(thin, inputs, weights.weight_ih, weights.bias_ih if projected is None else projected)
+    return projected, affine(thin, hidden, weights.weight_hh, weights.bias_hh)
 
 
 class StepFactors(NamedTuple):

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -20,7 +20,7 @@ from ..modes import (
     plain_gradients,
     without_autocast,
 )
-from .affine import StepFactors, Weights, project, weight_gradients
+from .affine import StepFactors, Weights, input_gradient, project, thin_kernels, weight_gradients
 from .compiled import define_operators
 
 Formula = Callable[[Tensor, Tensor, State], State]
@@ -29,12 +29,13 @@ Formula = Callable[[Tensor, Tensor, State], State]
 class Cell(NamedTuple):
     name: str  # also that of its module among the kernels
     formula: Formula  # the gates, in plain PyTorch
-    eager: Gates
+    load: Callable[[str, torch.device], Gates]  # for a name from `backends.choose`
     operator: Any
 
 
 def define_cell(name: str, formula: Formula, eager: Gates) -> Cell:
-    return Cell(name, formula, eager, define_operators(name, functools.partial(_load, name, eager)))
+    load = functools.partial(_load, name, eager)
+    return Cell(name, formula, load, define_operators(name, load))
 
 
 def _load(name: str, eager: Gates, backend: str, device: torch.device) -> Gates:
@@ -42,6 +43,22 @@ def _load(name: str, eager: Gates, backend: str, device: torch.device) -> Gates:
         return eager
     gates: Gates = backends.load(backend, device, name, lambda kernels: kernels, lambda: eager)
     return gates
+
+
+class Kernels(NamedTuple):
+    cell: Cell
+    gates: Gates
+    thin: Any
+
+    @classmethod
+    def choose(cls, cell: Cell, weights: Weights, backend: str) -> Self:
+        like = weights.weight_hh
+        gates = cell.load(backends.choose(backend, like.device, like.dtype), like.device)
+        return cls(cell, gates, thin_kernels(backend, like, weights.weight_ih))
+
+    def infer(self, weights: Weights, state: State, inputs: Tensor | None, projected: Tensor | None) -> State:
+        from_input, from_hidden = project(weights, state[0], inputs, projected, self.thin)
+        return self.gates.forward(from_input, from_hidden, state)
 
 
 class _Inputs(NamedTuple):
@@ -60,39 +77,34 @@ _STATE_START = len(_Inputs._fields)
 
 
 class CellStep(torch.autograd.Function):
-    """After the cell and its gates, it takes `_Inputs` and the state."""
+    """After the cell's kernels, it takes `_Inputs` and the state."""
 
     @staticmethod
-    def forward(ctx: Any, cell: Cell, gates: Gates, slot: Any, inputs: Any, projected: Any, *rest: Any) -> State:
+    def forward(ctx: Any, kernels: Kernels, slot: Any, inputs: Any, projected: Any, *rest: Any) -> State:
         weights, state = Weights(*rest[: len(Weights._fields)]), rest[len(Weights._fields) :]
-        from_input, from_hidden = project(weights, state[0], inputs, projected)
-        ctx.cell, ctx.gates, ctx.collector = cell, gates, collector_of(slot)
+        from_input, from_hidden = project(weights, state[0], inputs, projected, kernels.thin)
+        ctx.kernels, ctx.collector = kernels, collector_of(slot)
         ctx.save_for_backward(from_input, from_hidden, inputs, projected, *rest)
-        return gates.forward(from_input, from_hidden, state)
+        return kernels.gates.forward(from_input, from_hidden, state)
 
     @staticmethod
     def backward(ctx: Any, *upstream: Any) -> tuple[Tensor | None, ...]:
         from_input, from_hidden, *tensors = ctx.saved_tensors
         given, state = _Inputs(None, *tensors[: _STATE_START - 1]), tuple(tensors[_STATE_START - 1 :])
-        _, _, *wanted = ctx.needs_input_grad
+        (cell, gates, thin), (_, *wanted) = ctx.kernels, ctx.needs_input_grad
         needs, need_hidden = _Inputs(*wanted[:_STATE_START]), wanted[_STATE_START]
         with without_autocast(from_hidden.device.type):
-            if backward_needs_plain_ops(upstream[0]):
-                return None, None, None, *plain_gradients(functools.partial(_plain_step, ctx.cell), tensors, upstream)
-            found = ctx.gates.backward(from_input, from_hidden, state, upstream)
+            if backward_needs_plain_ops(upstream):
+                return None, None, *plain_gradients(functools.partial(_plain_step, cell), tensors, upstream)
+            found = gates.backward(from_input, from_hidden, state, upstream)
             grad_hidden, *grad_others = found.state
-            if not need_hidden:
-                grad_hidden = None
-            elif grad_hidden is None:
-                grad_hidden = torch.mm(found.from_hidden, given.weight_hh)
-            else:
-                grad_hidden.addmm_(found.from_hidden, given.weight_hh)
-            grad_inputs = torch.mm(found.from_input, given.weight_ih) if needs.inputs else None
+            grad_hidden = input_gradient(thin, found.from_hidden, given.weight_hh, grad_hidden) if need_hidden else None
+            grad_inputs = input_gradient(thin, found.from_input, given.weight_ih) if needs.inputs else None
             factors = StepFactors(found.from_hidden, state[0], found.from_input, given.inputs)
             need_weights = (needs.weight_hh, needs.bias_hh, needs.weight_ih, needs.bias_ih)
             grad_weights = weight_gradients(ctx.collector, factors, need_weights)
         grads = _Inputs(None, grad_inputs, found.from_input if needs.projected else None, *grad_weights)
-        return None, None, *grads, grad_hidden, *grad_others
+        return None, *grads, grad_hidden, *grad_others
 
 
 _apply = direct_apply(CellStep)
@@ -100,7 +112,8 @@ _apply = direct_apply(CellStep)
 
 def _plain_step(cell: Cell, inputs: Tensor | None, projected: Tensor | None, *rest: Any) -> State:
     weights, state = Weights(*rest[: len(Weights._fields)]), rest[len(Weights._fields) :]
-    return cell.formula(*project(weights, state[0], inputs, projected), state)
+    from_input, from_hidden = project(weights, state[0], inputs, projected)
+    return cell.formula(from_input, from_hidden, state)
 
 
 class _Prepared:
@@ -108,7 +121,7 @@ class _Prepared:
         self.autocast = autocast
         self.weights = weights if autocast is None else Weights(*[cast(weight, autocast) for weight in weights])
         self.slots = Slots(self.weights, loop)
-        self.gates: Gates | None = None
+        self.kernels: Kernels | None = None
 
 
 class CellLoop:
@@ -133,22 +146,19 @@ class CellLoop:
             inputs, projected = cast(inputs, autocast), cast(projected, autocast)
         if traced:
             return self._step_traced(prepared, state, inputs, projected)
-        if prepared.gates is None:
-            prepared.gates = _load(self._cell.name, self._cell.eager, self._choose(weights), hidden.device)
-        gates = prepared.gates if hidden.numel() else self._cell.eager
+        if prepared.kernels is None:
+            prepared.kernels = Kernels.choose(self._cell, weights, self._backend)
+        kernels = prepared.kernels if hidden.numel() else Kernels.choose(self._cell, weights, "eager")
         if not torch.is_grad_enabled():
-            return gates.forward(*project(weights, state[0], inputs, projected), state)
-        return _apply(self._cell, gates, prepared.slots.take(), inputs, projected, *weights, *state)  # type: ignore[no-any-return]
+            return kernels.infer(weights, state, inputs, projected)
+        return _apply(kernels, prepared.slots.take(), inputs, projected, *weights, *state)  # type: ignore[no-any-return]
 
     def _prepare(self, autocast: torch.dtype | None, loop: Loop | None) -> _Prepared:
         return _Prepared(self._weights, autocast, loop)
 
-    def _choose(self, weights: Weights) -> str:
-        return backends.choose(self._backend, weights.weight_hh.device, weights.weight_hh.dtype)
-
     def _step_traced(self, prepared: _Prepared, state: State, inputs: Tensor | None, projected: Any) -> State:
-        weights = prepared.weights
-        backend = "eager" if needs_plain_ops() else self._choose(weights)
+        weights, like = prepared.weights, prepared.weights.weight_hh
+        backend = "eager" if needs_plain_ops() else backends.choose(self._backend, like.device, like.dtype)
         if backend == "eager":
             return _plain_step(self._cell, inputs, projected, *weights, *state)
         # The operator gives the weights' gradients.

@@ -1,0 +1,49 @@
+"""torchaudio's Tacotron 2."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..nn.layers import has_hooks
+from .attention import AttentionSwap
+
+
+class Attention(AttentionSwap):
+    replaces = "torchaudio.models.tacotron2._Attention"
+    attributes = ("query_layer", "v", "location_layer", "score_mask_value", "_get_alignment_energies")
+
+    def forward(
+        self: Any,
+        attention_hidden_state: Tensor,
+        memory: Tensor,
+        processed_memory: Tensor,
+        attention_weights_cat: Tensor,
+        mask: Tensor,
+    ) -> Any:
+        location, batch = self.location_layer, (processed_memory, memory, mask)
+        if not (
+            _is_as_released(self, location)
+            and self.can_attend(*batch, attention_hidden_state, self.v, location.location_dense)
+            and mask.dtype == torch.bool
+        ):
+            return self.original.forward(
+                self, attention_hidden_state, memory, processed_memory, attention_weights_cat, mask
+            )
+        query = self.query_layer(attention_hidden_state.unsqueeze(1)).squeeze(1)
+        features = location.location_conv(attention_weights_cat).transpose(1, 2)
+        return self.attend(batch, torch.logical_not, query, self.v, location.location_dense, features)
+
+
+def _is_as_released(attention: Any, location: Any) -> bool:
+    return (
+        f"{type(location).__module__}.{type(location).__qualname__}" == "torchaudio.models.tacotron2._LocationLayer"
+        and not has_hooks(location)
+        and "forward" not in vars(location)
+        and "_get_alignment_energies" not in vars(attention)
+        and attention.score_mask_value == -math.inf
+    )
+
+
+SWAPS = (Attention,)
