@@ -3,7 +3,15 @@ from pathlib import Path
 from setuptools import find_packages, setup
 
 CPU = ["numba>=0.62"]
-TRANSLATOR = [*CPU, "matplotlib>=3.8", "sacrebleu>=2.4", "safetensors>=0.4", "tqdm>=4.66"]
+TRANSLATOR = [
+    *CPU,
+    "filelock>=3.13",
+    "matplotlib>=3.8",
+    "sacrebleu>=2.4",
+    "safetensors>=0.4",
+    "sentencepiece>=0.2",
+    "tqdm>=4.66",
+]
 BENCH = [*CPU, "matplotlib>=3.8", "pytest>=8", "pytest-benchmark>=5"]
 TEST = [*TRANSLATOR, *BENCH, "hypothesis", "onnx", "onnxruntime", "onnxscript", "pytest-xdist", "setuptools>=70.1"]
 

@@ -20,7 +20,7 @@ __all__ = ["main"]
 
 _PROGRAM = "attn-seq2seq"
 _TRANSLATOR_COMMANDS = {
-    "train": "train a translator on a file of tab-separated pairs",
+    "train": "train a translator on a table of pairs, or on two aligned files",
     "translate": "translate lines with a trained model",
     "evaluate": "score a trained model: BLEU, chrF and exact match",
 }

@@ -1,7 +1,10 @@
 """Batched greedy and beam search over a step function."""
 
+import functools
 import math
-from collections.abc import Callable, Sequence
+import operator
+import warnings
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -14,6 +17,7 @@ __all__ = ["Hypothesis", "beam_search", "greedy_search"]
 
 # (tokens (B,N), state) -> (log_probs (B,N,vocabulary), state, weights (B,N,S) or None)
 StepFunction = Callable[[Tensor, Any], tuple[Tensor, Any, Tensor | None]]
+PerSource = int | Sequence[int] | Tensor  # one number, or one for each source
 _GPU_CHECK_EVERY = 4
 
 
@@ -30,6 +34,15 @@ class _Beams(NamedTuple):
     lengths: Tensor
     ended: Tensor
     state: Any
+    history: Tensor | None  # (B,N,.), the tokens so far after some -1s; only if n-grams are watched
+
+
+class _Rules(NamedTuple):
+    end_token: int
+    limit: Tensor  # (B,1)
+    min_length: int = 0
+    ngram_size: int = 0
+    history_grows: bool = True  # in a graph it must have its full size from the start
 
 
 class _Record(NamedTuple):
@@ -43,9 +56,11 @@ def beam_search(
     step: StepFunction,
     state: Any,
     *,
-    start_token: int,
+    start_token: PerSource,
     end_token: int,
-    max_length: int | Sequence[int],
+    max_length: PerSource,
+    min_length: int = 0,
+    no_repeat_ngram_size: int = 0,
     beam_size: int = 5,
     n_best: int = 1,
     length_penalty: float = 1.0,
@@ -60,7 +75,12 @@ def beam_search(
         step: `(tokens, state) -> (log_probs, state, weights)`, with every tensor starting with (B,N) for N beams.
             `weights` may be None. The beams of a source can share one `AttentionMemory`.
         state: A tensor, or tuples, lists and dicts of tensors and None. Each tensor starts with (B,).
+        start_token: One number, or one per source.
+        end_token: A negative one means that nothing ends.
         max_length: The most tokens in a hypothesis: one number, or one per source.
+        min_length: No end token comes before this many others. `max_length` wins.
+        no_repeat_ngram_size: No run of this many tokens occurs twice; 0 is off. Neither option renormalises, and a
+            hypothesis that they leave no token is cut off.
         length_penalty: Hypotheses are ranked by `log_probability / length ** length_penalty`.
         check_every: Steps between looks for the end, each of which stalls a GPU. It does not change the result.
             The default is 4, or 1 on a CPU.
@@ -71,11 +91,14 @@ def beam_search(
         shapes = [tuple(leaf.shape) for leaf in leaves]
         raise ValueError(f"state must hold tensors that all start with the batch size, got shapes {shapes}")
     batch, device = len(leaves[0]), leaves[0].device
-    limits = [max_length] * batch if isinstance(max_length, int) else list(max_length)
+    limits, starts = _per_source("max_length", max_length, batch), _per_source("start_token", start_token, batch)
+    end_token, min_length, ngram_size = map(operator.index, (end_token, min_length, no_repeat_ngram_size))
     if check_every is None:
         check_every = 1 if device.type == "cpu" else _GPU_CHECK_EVERY
-    if len(limits) != batch or min(limits, default=1) < 1:
-        raise ValueError(f"max_length must be one positive number, or {batch} of them; got {max_length}")
+    if min(limits, default=1) < 1:
+        raise ValueError(f"max_length must be positive, got {max_length}")
+    if min(min_length, ngram_size) < 0:
+        raise ValueError(f"min_length and no_repeat_ngram_size must be 0 or more, got {min_length} and {ngram_size}")
     if not 1 <= n_best <= beam_size or check_every < 1:
         raise ValueError(
             f"need 1 <= n_best <= beam_size and check_every >= 1, got {n_best}, {beam_size}, {check_every}"
@@ -85,16 +108,16 @@ def beam_search(
     if batch == 0:
         return []
 
-    limit = torch.tensor(limits, device=device)[:, None]
-
-    def advance(beams: _Beams) -> tuple[_Beams, _Record]:
-        return _advance(step, beams, end_token, limit)
-
-    beams, records = _first_beams(state, batch, beam_size, start_token, device), []
-    run: Callable[[_Beams], tuple[_Beams, _Record]] = advance
+    ngram_size *= ngram_size < max(limits)  # a longer one cannot occur twice
+    rules = _Rules(end_token, torch.tensor(limits, device=device)[:, None], min_length, ngram_size, not cuda_graph)
+    history = max(limits) if cuda_graph and ngram_size else ngram_size
+    beams, records = _first_beams(state, torch.tensor(starts, device=device), beam_size, history), []
+    advance = functools.partial(_advance, step, rules)
+    first_step = functools.partial(_check_end_token, step, end_token)
+    run: Callable[[_Beams], tuple[_Beams, _Record]] = functools.partial(_advance, first_step, rules)
     for length in range(1, max(limits) + 1):
-        if cuda_graph and length == 2:  # the first step may change the state's structure and dtypes
-            run = capture_step(advance, beams)
+        if length == 2:  # the first step may change the state's structure and dtypes, so a graph starts here
+            run = capture_step(advance, beams) if cuda_graph else advance
         beams, record = run(beams)
         records.append(record)
         if length % check_every == 0 and (beams.ended | beams.log_probability.isneginf()).all():
@@ -106,9 +129,11 @@ def greedy_search(
     step: StepFunction,
     state: Any,
     *,
-    start_token: int,
+    start_token: PerSource,
     end_token: int,
-    max_length: int | Sequence[int],
+    max_length: PerSource,
+    min_length: int = 0,
+    no_repeat_ngram_size: int = 0,
     check_every: int | None = None,
     cuda_graph: bool = False,
 ) -> list[Hypothesis]:
@@ -119,6 +144,8 @@ def greedy_search(
         start_token=start_token,
         end_token=end_token,
         max_length=max_length,
+        min_length=min_length,
+        no_repeat_ngram_size=no_repeat_ngram_size,
         beam_size=1,
         check_every=check_every,
         cuda_graph=cuda_graph,
@@ -128,36 +155,74 @@ def greedy_search(
     return [hypotheses[0] for hypotheses in found]
 
 
-def _first_beams(state: Any, batch: int, beam_size: int, start_token: int, device: torch.device) -> _Beams:
-    tokens = torch.full((batch, beam_size), start_token, device=device)
-    log_probability = torch.full((batch, beam_size), -math.inf, device=device)
+def _per_source(name: str, given: Any, batch: int) -> list[int]:
+    plain = given.tolist() if hasattr(given, "tolist") else given
+    numbers = list(plain) if isinstance(plain, Iterable) else [plain] * batch
+    if len(numbers) != batch or not all(hasattr(number, "__index__") for number in numbers):
+        raise ValueError(f"{name} must be one whole number, or {batch} of them; got {given}")
+    return list(map(operator.index, numbers))
+
+
+def _check_end_token(step: StepFunction, end_token: int, tokens: Tensor, state: Any) -> Any:
+    results = step(tokens, state)
+    if end_token >= (size := results[0].shape[-1]):
+        warnings.warn(
+            f"end_token is {end_token}, but the vocabulary has {size} tokens, so nothing can end", stacklevel=5
+        )
+    return results
+
+
+def _first_beams(state: Any, starts: Tensor, beam_size: int, history_size: int) -> _Beams:
+    tokens = starts[:, None].repeat(1, beam_size)
+    dtype = torch.promote_types(torch.get_default_dtype(), torch.float32)
+    log_probability = torch.full_like(tokens, -math.inf, dtype=dtype)
     log_probability[:, 0] = 0  # one hypothesis to start with, or the beam would fill with copies
     state = tree_map_only(Tensor, lambda leaf: leaf.unsqueeze(1).repeat_interleave(beam_size, 1), state)
-    return _Beams(tokens, log_probability, torch.zeros_like(tokens), torch.zeros_like(tokens, dtype=torch.bool), state)
+    history = tokens.new_full((*tokens.shape, history_size), -1) if history_size else None
+    ended = torch.zeros_like(tokens, dtype=torch.bool)
+    return _Beams(tokens, log_probability, torch.zeros_like(tokens), ended, state, history)
 
 
-def _advance(step: StepFunction, beams: _Beams, end_token: int, limit: Tensor) -> tuple[_Beams, _Record]:
+def _allowed(log_probs: Tensor, beams: _Beams, rules: _Rules) -> Tensor:
+    """`log_probs`, with -inf for the tokens that the rules forbid."""
+    if rules.min_length and 0 <= rules.end_token < log_probs.shape[2]:
+        log_probs = log_probs.clone()
+        log_probs[..., rules.end_token].masked_fill_(beams.lengths < rules.min_length, -math.inf)
+    if beams.history is not None:
+        ngrams = beams.history.unfold(2, rules.ngram_size, 1)
+        repeats = (ngrams[..., :-1] == ngrams[:, :, -1:, 1:]).all(3) & (ngrams[..., 0] >= 0)
+        penalties = torch.zeros_like(repeats, dtype=log_probs.dtype).masked_fill(repeats, -math.inf)
+        log_probs = log_probs.scatter_add(2, ngrams[..., -1].clamp(min=0), penalties)
+    return log_probs
+
+
+def _advance(step: StepFunction, rules: _Rules, beams: _Beams) -> tuple[_Beams, _Record]:
     """One step, with no host sync and no shape that depends on the data."""
     log_probs, state, weights = step(beams.tokens, beams.state)
     batch, beam_size = beams.tokens.shape
     if log_probs.dim() != 3 or log_probs.shape[:2] != beams.tokens.shape:
         raise ValueError(f"step must give log_probs of shape ({batch}, {beam_size}, vocabulary), got {log_probs.shape}")
-    choices = min(beam_size, log_probs.shape[2])
-    gains, candidates = log_probs.topk(choices) if choices > 1 else log_probs.max(-1, keepdim=True)
-    closed = beams.ended | beams.log_probability.isneginf()
-    totals = (beams.log_probability[..., None] + gains).masked_fill(closed[..., None], -math.inf)
-    totals[..., 0].masked_fill_(beams.ended, math.inf)  # an ended hypothesis keeps one place
+    allowed, choices = _allowed(log_probs, beams, rules), min(beam_size, log_probs.shape[2])
+    gains, candidates = allowed.topk(choices) if choices > 1 else allowed.max(-1, keepdim=True)
+    ended, empty = beams.ended, beams.log_probability.isneginf()
+    if allowed is not log_probs:  # a hypothesis that the rules leave no token stops where it is
+        ended = ended | (gains[..., 0].isneginf() & ~log_probs.amax(2).isneginf() & ~empty)
+    totals = (beams.log_probability[..., None] + gains).masked_fill((ended | empty)[..., None], -math.inf)
+    totals[..., 0].masked_fill_(ended, math.inf)  # an ended hypothesis keeps one place
     totals, picks = totals.flatten(1).topk(beam_size)
     parents, tokens = picks // choices, candidates.flatten(1).gather(1, picks)
 
-    ended = beams.ended.gather(1, parents) & (totals == math.inf)
+    ended = ended.gather(1, parents) & (totals == math.inf)
     log_probability = torch.where(ended, beams.log_probability.gather(1, parents), totals)
     lengths = beams.lengths.gather(1, parents) + ~ended
-    ended = (ended | (tokens == end_token) | (lengths >= limit)) & ~log_probability.isneginf()
+    ended = (ended | (tokens == rules.end_token) | (lengths >= rules.limit)) & ~log_probability.isneginf()
+    history = beams.history
     if beam_size > 1:
         sources = torch.arange(batch, device=parents.device)[:, None]
-        state = tree_map_only(Tensor, lambda leaf: leaf[sources, parents], state)
-    return _Beams(tokens, log_probability, lengths, ended, state), _Record(tokens, parents, weights)
+        state, history = tree_map_only(Tensor, lambda leaf: leaf[sources, parents], (state, history))
+    if history is not None:
+        history = torch.cat((history if rules.history_grows else history[..., 1:], tokens[..., None]), 2)
+    return _Beams(tokens, log_probability, lengths, ended, state, history), _Record(tokens, parents, weights)
 
 
 def _best(
@@ -181,13 +246,13 @@ def _best(
         hypotheses = [
             Hypothesis(
                 sequences[source][place][:length],
-                log_probability / length**length_penalty,
+                log_probability / max(length, 1) ** length_penalty,
                 log_probability,
                 None if alignments is None else alignments[source, place, :length],
             )
             for place, (log_probability, length) in enumerate(zip(*row, strict=True))
             if log_probability > -math.inf
         ]
-        hypotheses.sort(key=lambda found: (found.tokens[-1] != end_token, -found.score))
+        hypotheses.sort(key=lambda found: (found.tokens[-1:] != [end_token], -found.score))
         results.append(hypotheses[:n_best])
     return results

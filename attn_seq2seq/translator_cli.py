@@ -2,12 +2,17 @@
 
 import argparse
 import dataclasses
+import os
+import shlex
 import sys
+import warnings
 from pathlib import Path
 
 from .ops import backends
 from .translator import Settings, Translator, evaluate, read_pairs, train
-from .translator.corpus import DEFAULT_ENCODING, Pair, read_lines
+from .translator.corpus import Pair
+from .translator.lines import DEFAULT_ENCODING, name_lines, on_one_line, read_lines
+from .translator.scoring import TOKENIZERS
 from .translator.training import HELD_OUT, SAVE_EVERY
 from .translator.translation import DEFAULT_BEAM
 
@@ -19,11 +24,16 @@ def add_arguments(command: str, parser: argparse.ArgumentParser) -> None:
     if command != "train":
         add("model", metavar="DIR", help="a folder that `train` made")
         add("--beam", type=int, default=DEFAULT_BEAM, metavar="K", help="beam size; 1 is greedy (default: %(default)s)")
+        add("--max-length", type=int, metavar="N", help="most target tokens (default: from the training data)")
+    if command == "evaluate":
+        add("--tokenize", choices=TOKENIZERS, help="sacrebleu's tokeniser for BLEU (default: by the targets)")
     if command == "translate":
         add("file", nargs="?", default="-", metavar="FILE", help="one sentence per line (default: standard input)")
         add("--plot", type=Path, metavar="PNG", help="draw the first sentences' alignments")
     else:
-        add("pairs", metavar="PAIRS", help="a source and a target on each line")
+        add("pairs", metavar="PAIRS", help="a source and a target on each line; or, with TARGETS, the sources")
+        add("targets", nargs="?", metavar="TARGETS", help="the targets, line for line")
+        add("--columns", metavar="S,T", help="the source's and the target's columns (default: 1,2)")
         add("--delimiter", default="\t", metavar="CHAR", help="what parts the columns (default: a tab)")
         add("--quoted", action=argparse.BooleanOptionalAction, help="whether quote marks wrap fields, as in CSV")
         add("--header", action=argparse.BooleanOptionalAction, help="whether the first pair names the columns")
@@ -55,9 +65,9 @@ def add_arguments(command: str, parser: argparse.ArgumentParser) -> None:
 
 def _pairs(options: argparse.Namespace) -> list[Pair]:
     delimiter = "\t" if options.delimiter == r"\t" else options.delimiter
-    return read_pairs(
-        options.pairs, options.encoding, delimiter=delimiter, quoted=options.quoted, header=options.header
-    )
+    columns = options.columns and [int(at) if at.strip().isdecimal() else at for at in options.columns.split(",")]
+    layout = {"quoted": options.quoted, "header": options.header, "columns": columns, "target_path": options.targets}
+    return read_pairs(options.pairs, options.encoding, delimiter=delimiter, **layout)
 
 
 def _load(options: argparse.Namespace) -> Translator:
@@ -65,15 +75,21 @@ def _load(options: argparse.Namespace) -> Translator:
 
 
 def _train(options: argparse.Namespace) -> None:
-    if Path(options.pairs).resolve() == (options.out / HELD_OUT).resolve():
-        raise ValueError(f"training would replace {options.pairs}; choose another --out")
+    for path in filter(None, (options.pairs, options.targets)):
+        if Path(path).resolve() == (options.out / HELD_OUT).resolve():
+            raise ValueError(f"training would replace {path}; choose another --out")
     names = ["resume", "overwrite", "device", "backend", "save_every", *(f.name for f in dataclasses.fields(Settings))]
     given = {name: getattr(options, name) for name in names if getattr(options, name) is not None}
     train(_pairs(options), options.out, **given)
 
 
 def _translate(options: argparse.Namespace) -> None:
+    if options.file != "-" and not os.path.exists(options.file):
+        text = on_one_line(options.file)
+        piped = f"echo {shlex.quote(text)} | attn-seq2seq translate {shlex.quote(options.model)}"
+        raise ValueError(f"{text}: No such file. A sentence goes on standard input: {piped}")
     translator = _load(options)
+    warnings.filterwarnings("always", module=__name__)  # a person may type the same unknown word twice
     if options.plot and translator.settings.attention == "none":
         raise ValueError("--plot needs an alignment, and this model was trained with --attention none")
     if options.plot and not options.plot.parent.is_dir():
@@ -82,8 +98,10 @@ def _translate(options: argparse.Namespace) -> None:
     typing = options.file == "-" and sys.stdin.isatty()  # a person wants each answer at once
     translations = []
     for sentences in ([line] for line in lines) if typing else [list(lines)]:
-        for translation in translator.align(sentences, options.beam):
-            print(translation.text, flush=typing)
+        if strays := [number for number, line in enumerate(sentences, 1) if "\r" in line]:
+            warnings.warn(f"a carriage return inside a line is read as a space ({name_lines(strays)})", stacklevel=1)
+        for translation in translator.align(sentences, options.beam, max_length=options.max_length):
+            print(on_one_line(translation.text), flush=typing)
             translations.append(translation)
     if options.plot:
         from .translator import plot  # matplotlib is slow to load
@@ -92,7 +110,8 @@ def _translate(options: argparse.Namespace) -> None:
 
 
 def _evaluate(options: argparse.Namespace) -> None:
-    scores = evaluate(_load(options), _pairs(options), options.beam)
+    choices = {"max_length": options.max_length, "tokenize": options.tokenize}
+    scores = evaluate(_load(options), _pairs(options), options.beam, **choices)
     print(f"BLEU         {scores.bleu:5.1f}  ({scores.bleu_signature})")
     print(f"chrF         {scores.chrf:5.1f}")
     print(f"exact match  {scores.exact_match:5.1f}%  of {scores.sources} sources")

@@ -5,18 +5,22 @@ after their digests, so a new checkpoint never touches the old one's. Replacing 
 that switches from old to new, and it is atomic.
 """
 
+import contextlib
 import hashlib
 import json
 import os
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import filelock
 import safetensors.torch
 from torch import Tensor
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST = "model.json"
+_LOCK = ".lock"
 _TENSOR_FILE = re.compile(r"(weights|optimizer)-[0-9a-f]{16}\.safetensors(\.partial)?")
 
 Tensors = dict[str, Tensor]
@@ -24,6 +28,24 @@ Tensors = dict[str, Tensor]
 
 def damaged(path: Path, cause: object) -> ValueError:
     return ValueError(f"{path} is damaged: {' '.join(str(cause).split())[:200]}")
+
+
+@contextlib.contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Make the folder, and be its only writer. The system drops the lock when its process dies."""
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        held = filelock.FileLock(folder / _LOCK).acquire(blocking=False)
+    except filelock.Timeout as error:
+        raise ValueError(f"{folder} is locked: another train is using it; wait, or choose another --out") from error
+    with held:
+        yield
+
+
+def has_training_state(folder: Path) -> bool:
+    """Whether some optimiser step was saved. Before the first, that file holds no tensor."""
+    untrained = len(safetensors.torch.save({}))
+    return any(path.stat().st_size > untrained for path in folder.glob("optimizer-*.safetensors"))
 
 
 def write_atomically(path: Path, content: bytes) -> None:
@@ -52,7 +74,6 @@ def _file_name(kind: str, digest: str) -> str:
 
 def save(folder: Path, description: dict[str, Any], tensors: dict[str, Tensors]) -> None:
     """`tensors` has "weights" and "optimizer"."""
-    folder.mkdir(parents=True, exist_ok=True)
     digests = {}
     for kind, group in tensors.items():
         # Clones, because cuDNN keeps a GRU's weights in one buffer, and safetensors refuses shared memory.
@@ -84,15 +105,28 @@ def read_manifest(folder: Path) -> dict[str, Any]:
     return manifest
 
 
+def read_model(folder: Path) -> tuple[dict[str, Any], Tensors]:
+    """The manifest and its weights. A save in between deletes those weights, but leaves a newer manifest."""
+    manifest = read_manifest(folder)
+    while True:
+        try:
+            return manifest, read_tensors(folder, manifest, "weights")
+        except ValueError:
+            tried, manifest = manifest, read_manifest(folder)
+            if manifest.get("sha256") == tried.get("sha256"):
+                raise
+
+
 def read_tensors(folder: Path, manifest: dict[str, Any], kind: str) -> Tensors:
     digests = manifest.get("sha256")
     digest = digests.get(kind) if isinstance(digests, dict) else None
     if not isinstance(digest, str) or not re.fullmatch(r"[0-9a-f]{64}", digest):
         raise damaged(folder / MANIFEST, f"it has no SHA-256 for the {kind}")
     path = folder / _file_name(kind, digest)
-    if not path.is_file():
-        raise damaged(folder, f"{path.name} is missing")
-    content = path.read_bytes()
+    try:
+        content = path.read_bytes()
+    except FileNotFoundError as error:
+        raise damaged(folder, f"{path.name} is missing") from error
     if hashlib.sha256(content).hexdigest() != digest:
         raise damaged(path, f"its SHA-256 is not the one in {MANIFEST}")
     return safetensors.torch.load(content)

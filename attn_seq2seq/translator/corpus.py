@@ -1,53 +1,18 @@
-"""Reading sentences and sentence pairs from text files."""
+"""Sentence pairs, from a table or from two aligned files."""
 
 import csv
 import hashlib
-import os
-import re
-import unicodedata
+import numbers
 import warnings
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+
+from . import doubts
+from .lines import DEFAULT_ENCODING, MAX_CHARACTERS, PathLike, name_lines, on_one_line, read_lines, tidy
 
 Pair = tuple[str, str]
-PathLike = str | os.PathLike[str]
 
-MAX_CHARACTERS = 400
-DEFAULT_ENCODING = "utf-8-sig"
-_TOO_LONG = f"a sentence over {MAX_CHARACTERS} characters"
-_CSV_FIELD = re.compile(r'"(?:[^"]|"")*"')
-_COLUMN_NAME = re.compile(
-    r"(source|target|src|tgt|trg|input|output|text|sentence|translation|original|question|answer|from|to|column|col"
-    r"|english|chinese|mandarin|french|german|spanish|italian|portuguese|russian|japanese|korean|arabic|hindi"
-    r"|en|eng|zh|cn|cmn|zho|fr|fra|de|deu|es|spa|ru|rus|ja|jpn|英文|英语|中文|汉语|原文|译文)"
-    r"([ _-]?(text|sentence|language|\d))?",
-    re.IGNORECASE,
-)
-
-
-def read_lines(file: PathLike | int, encoding: str = DEFAULT_ENCODING) -> Iterator[str]:
-    """The lines of a file or file descriptor, without their ends."""
-    name = "standard input" if isinstance(file, int) else os.fspath(file)
-    advice = f"{name} is not {encoding} text; name its encoding with --encoding, such as utf-16 or gbk"
-    try:
-        with open(file, encoding=encoding, closefd=not isinstance(file, int)) as lines:
-            for line in lines:
-                if "\0" in line:
-                    raise ValueError(f"{advice} (it holds NUL characters)")
-                yield line.rstrip("\n").replace("\ufeff", "")  # joined files leave a BOM in the middle
-    except UnicodeError as error:
-        raise ValueError(advice) from error
-    except LookupError as error:
-        raise ValueError(f"--encoding: {error}") from error
-
-
-def tidy(sentence: str) -> str | None:
-    """The sentence, composed and stripped; None if it is too long."""
-    sentence = sentence.strip()
-    if len(sentence) > 4 * MAX_CHARACTERS:  # composing cannot shrink it enough, so spend no time on it
-        return None
-    sentence = unicodedata.normalize("NFC", sentence)
-    return sentence if len(sentence) <= MAX_CHARACTERS else None
+_TITLE_LINES = 3
 
 
 def read_pairs(
@@ -57,57 +22,115 @@ def read_pairs(
     delimiter: str = "\t",
     quoted: bool | None = None,
     header: bool | None = None,
+    columns: Sequence[int] | None = None,
+    target_path: PathLike | None = None,
 ) -> list[Pair]:
-    """(source, target) from the first two columns of each line. Unusable lines are skipped, with a warning.
+    """(source, target) from each line. Unusable lines are skipped, with a warning.
 
     Args:
         quoted: Whether quote marks wrap fields, as in CSV, or belong to the text.
         header: Whether the first pair names the columns.
+        columns: The source's and the target's, counted from 1.
+        target_path: The targets, a whole sentence a line. `path` then has the sources.
 
-    Left as None, each is taken to be False, and a file that suggests otherwise is refused. With a delimiter
-    other than a tab, `quoted` is taken to be True.
+    Left as None, `quoted` and `header` are taken to be False and `columns` (1, 2), and a file that suggests otherwise
+    is refused. With a delimiter other than a tab, `quoted` is taken to be True.
     """
+    if target_path is None:
+        found = _read_table(path, encoding, delimiter, quoted, header, columns)
+    else:
+        options = {"delimiter": None if delimiter == "\t" else delimiter, "quoted": quoted, "header": header}
+        for name, value in (options | {"columns": columns}).items():
+            if value is not None:
+                raise ValueError(f"--{name} is for a table, but two aligned files have a whole sentence on each line")
+        found = _read_aligned(path, target_path, encoding)
+    for note in found.notes + [f"skipped {found.report()}"] * bool(found.skipped):
+        warnings.warn(f"{path}: {note}", stacklevel=2)
+    return found.pairs
+
+
+class _Found:
+    def __init__(self) -> None:
+        self.pairs: list[Pair] = []
+        self.skipped: defaultdict[str, list[int]] = defaultdict(list)  # line numbers, by cause
+        self.notes: list[str] = []
+
+    def add(self, number: int, source: str, target: str) -> bool:
+        first, second = tidy(source), tidy(target)
+        if first is None or second is None:
+            self.skipped[f"a sentence over {MAX_CHARACTERS} characters"].append(number)
+        elif first and second:
+            self.pairs.append((first, second))
+            return True
+        else:
+            self.skipped["an empty side"].append(number)
+        return False
+
+    def report(self) -> str:
+        return "; ".join(f"{len(lines)} with {cause} ({name_lines(lines)})" for cause, lines in self.skipped.items())
+
+    def require_some(self, path: PathLike, hint: str = "") -> None:
+        if not self.pairs:
+            raise ValueError(f"{path} has no sentence pairs" + f": skipped {self.report()}{hint}" * bool(self.skipped))
+
+
+def _read_table(
+    path: PathLike,
+    encoding: str,
+    delimiter: str,
+    quoted: bool | None,
+    header: bool | None,
+    columns: Sequence[int] | None,
+) -> _Found:
     if len(delimiter) != 1:
         raise ValueError(f"--delimiter must be one character, got {delimiter!r}")
+    source, target = (0, 1) if columns is None else _indices(columns)
     if quoted is None and delimiter != "\t":
         quoted = True
-    pairs: list[Pair] = []
-    skipped: defaultdict[str, list[int]] = defaultdict(list)
-    lines = read_lines(path, encoding)
-    for number, fields in _csv_rows(path, lines, delimiter) if quoted else _plain_rows(lines, delimiter):
-        sides = [tidy(field) for field in fields[:2]]
-        if None in sides:
-            skipped[_TOO_LONG].append(number)
-        elif len(sides) == 2 and sides[0] and sides[1]:
-            pairs.append((sides[0], sides[1]))
-        elif any(field.strip() for field in fields):
-            skipped["one column" if len(sides) == 1 else "an empty side"].append(number)
+    lines = [part for line in read_lines(path, encoding) for part in line.split("\r")]
+    doubts.refuse_json(path, lines)
+    if quoted is None:
+        doubts.refuse_quoted_cells(path, lines)
+    found, layout = _Found(), doubts.Columns()
+    rows = _csv_rows(path, lines, delimiter) if quoted else enumerate((line.split(delimiter) for line in lines), 1)
+    for number, fields in rows:
+        if not any(map(str.strip, fields)):
+            continue
+        if len(fields) <= max(source, target):
+            found.skipped["one column" if len(fields) == 1 else "too few columns"].append(number)
+        elif found.add(number, fields[source], fields[target]) and columns is None:
+            layout.add(number, fields)
 
-    report = "; ".join(
-        f"{len(numbers)} with {cause} (line {', '.join(map(str, numbers[:5]))}{', ...' * (len(numbers) > 5)})"
-        for cause, numbers in skipped.items()
-    )
     if header:
-        del pairs[:1]
-    if not pairs:
-        hint = "; if commas or semicolons part the columns, pass --delimiter" if "one column" in skipped else ""
-        raise ValueError(f"{path} has no sentence pairs" + (f": skipped {report}{hint}" if report else ""))
-    if quoted is None and _look_quoted([side for pair in pairs for side in pair]):
-        raise ValueError(f"{path} seems to wrap fields in quote marks; pass --quoted, or --no-quoted if they are text")
-    if header is None and all(_COLUMN_NAME.fullmatch(side) for side in pairs[0]):
-        raise ValueError(f"{path} seems to start with a header, {pairs[0]}; pass --header, or --no-header to keep it")
-    if report:
-        warnings.warn(f"{path}: skipped {report}", stacklevel=2)
-    return pairs
+        del found.pairs[:1]
+    unpaired = len(found.skipped.get("one column", ()))
+    hint = "; if commas or semicolons part the columns, pass --delimiter; if it has only sources, add the targets' file"
+    found.require_some(path, hint * bool(unpaired))
+    if columns is None and unpaired > max(len(found.pairs), _TITLE_LINES):
+        raise ValueError(
+            f"{path} has {len(found.pairs)} pairs but {unpaired} lines with one column{hint}; "
+            "to keep just those pairs, pass --columns 1,2"
+        )
+    if quoted is None:
+        doubts.refuse_quoted_fields(path, [side for pair in found.pairs for side in pair])
+    layout.refuse_labels(path)
+    if header is None:
+        doubts.refuse_header(path, found.pairs[0])
+    found.notes += filter(None, [layout.irregular()])
+    return found
 
 
-def _plain_rows(lines: Iterable[str], delimiter: str) -> Iterator[tuple[int, list[str]]]:
-    return enumerate((line.split(delimiter, 2) for line in lines), 1)
+def _indices(columns: Sequence[int]) -> tuple[int, int]:
+    given = list(columns) if isinstance(columns, Iterable) else []
+    if len(given) != 2 or given[0] == given[1] or not all(isinstance(at, numbers.Integral) and at > 0 for at in given):
+        raise ValueError(f"--columns must be two different numbers from 1 up, such as 2,4; got {columns!r}")
+    return given[0] - 1, given[1] - 1
 
 
 def _csv_rows(path: PathLike, lines: Iterable[str], delimiter: str) -> Iterator[tuple[int, list[str]]]:
     # The csv module stops at a huge field; a shorter stand-in is skipped as too long, like any other.
-    bounded = (line + "\n" if len(line) < csv.field_size_limit() else "x" * (MAX_CHARACTERS + 1) for line in lines)
+    too_long = delimiter.join(["x" * (MAX_CHARACTERS + 1)] * 2)
+    bounded = (line + "\n" if len(line) < csv.field_size_limit() else too_long for line in lines)
     reader, first_line = csv.reader(bounded, delimiter=delimiter, skipinitialspace=True, strict=True), 1
     try:
         for fields in reader:
@@ -119,17 +142,27 @@ def _csv_rows(path: PathLike, lines: Iterable[str], delimiter: str) -> Iterator[
         ) from error
 
 
-def _look_quoted(fields: list[str]) -> bool:
-    """Whether a CSV writer could have made every quote mark, and had a reason to."""
-    wrapped = [field for field in fields if '"' in field]
-    if not wrapped or not all(_CSV_FIELD.fullmatch(field) for field in wrapped):
-        return False
-    with_commas = [field for field in fields if "," in field]
-    return (
-        len(wrapped) == len(fields)
-        or any('""' in field for field in wrapped)
-        or (bool(with_commas) and all('"' in field for field in with_commas))
-    )
+def _read_aligned(path: PathLike, target_path: PathLike, encoding: str) -> _Found:
+    """A CR ends a line if the other file has a line end to match it."""
+    sides = [list(read_lines(file, encoding)) for file in (path, target_path)]
+    counts, found, strays = [len(lines) for lines in sides], _Found(), []
+    if counts[0] != counts[1]:
+        sides = [[part for line in lines for part in line.split("\r")] for lines in sides]
+    if len(sides[0]) != len(sides[1]):
+        raise ValueError(f"{path} has {counts[0]} lines and {target_path} has {counts[1]}, so they are not aligned")
+    for number, (source, target) in enumerate(zip(*sides, strict=True), 1):
+        if source.count("\r") != target.count("\r"):
+            source, target = on_one_line(source), on_one_line(target)
+            strays.append(number)
+        for pair in zip(source.split("\r"), target.split("\r"), strict=True):
+            if any(map(str.strip, pair)):
+                found.add(number, *pair)
+    found.require_some(path)
+    if strays:
+        found.notes.append(
+            f"a carriage return inside a line, here or in {target_path}, is a space ({name_lines(strays)})"
+        )
+    return found
 
 
 def hold_out(pairs: list[Pair], share: float) -> tuple[list[Pair], list[Pair]]:

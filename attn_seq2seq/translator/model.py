@@ -31,6 +31,22 @@ def _attention(kind: str, size: int, backend: str) -> Attention | None:
     return None
 
 
+def check_sizes(weights: dict[str, Tensor], settings: Settings, source_size: int, target_size: int) -> None:
+    """Before a `Network` is built: these shapes bound its memory."""
+    embedding, hidden = settings.embedding_size, settings.hidden_size
+    for name, shape in {
+        "embedding.weight": (source_size, embedding),
+        "decoder.embedding.weight": (target_size, embedding),
+        "decoder.cell.weight_ih": (3 * hidden, embedding + hidden),
+        "decoder.output.weight": (target_size, hidden),
+    }.items():
+        if weights[name].shape != shape:
+            raise ValueError(
+                f"size mismatch: its vocabularies, embedding_size {embedding} and hidden_size {hidden} "
+                f"need {shape} for {name}, which is {tuple(weights[name].shape)}"
+            )
+
+
 class Network(nn.Module):
     def __init__(self, settings: Settings, source_size: int, target_size: int, backend: str) -> None:
         super().__init__()

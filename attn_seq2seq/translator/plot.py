@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from matplotlib import font_manager
 from matplotlib.figure import Figure
 
-from .corpus import PathLike
+from .lines import PathLike
 from .translation import Translation
 
 MAX_PANELS = 4

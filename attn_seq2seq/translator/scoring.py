@@ -11,7 +11,8 @@ from sacrebleu.metrics import BLEU, CHRF
 from .corpus import Pair
 from .translation import DEFAULT_BEAM, Translator
 
-_HAN = re.compile(r"[\u3400-\u9fff]")
+TOKENIZERS = ("13a", "intl", "zh", "char", "none")
+_HAN, _KANA = re.compile(r"[\u3400-\u9fff]"), re.compile(r"[\u3041-\u3096\u30a1-\u30fa]")
 
 
 class Scores(NamedTuple):
@@ -24,19 +25,28 @@ class Scores(NamedTuple):
     bleu_signature: str
 
 
-def evaluate(translator: Translator, pairs: Sequence[Pair], beam: int = DEFAULT_BEAM) -> Scores:
-    """Translate each distinct source once, and score it against all of its targets."""
+def evaluate(
+    translator: Translator,
+    pairs: Sequence[Pair],
+    beam: int = DEFAULT_BEAM,
+    *,
+    max_length: int | None = None,
+    tokenize: str | None = None,
+) -> Scores:
+    """Translate each distinct source once, and score it against all of its targets.
+
+    `tokenize` names sacrebleu's tokeniser for BLEU. By default the targets decide it.
+    """
+    if tokenize not in (None, *TOKENIZERS):
+        raise ValueError(f"--tokenize must be one of {TOKENIZERS}, got {tokenize!r}")
     if not pairs:
         raise ValueError("there are no pairs to evaluate")
     references: defaultdict[str, list[str]] = defaultdict(list)
     for source, target in pairs:
         references[source].append(" ".join(target.split()))
-    outputs = translator.translate(list(references), beam)
+    outputs = [" ".join(text.split()) for text in translator.translate(list(references), beam, max_length=max_length)]
     streams: Any = list(zip_longest(*references.values()))  # sacrebleu takes None for a missing reference
-    if 2 * sum(bool(_HAN.search(target)) for _, target in pairs) > len(pairs):
-        bleu = BLEU(tokenize="zh")
-    else:  # text without spaces would be one word per sentence
-        bleu = BLEU(tokenize="13a" if 2 * sum(" " in target for _, target in pairs) > len(pairs) else "char")
+    bleu = BLEU(tokenize=tokenize or _tokenizer_for([target for _, target in pairs]))
     matches = sum(output in targets for output, targets in zip(outputs, references.values(), strict=True))
     return Scores(
         bleu=bleu.corpus_score(outputs, streams).score,
@@ -45,3 +55,14 @@ def evaluate(translator: Translator, pairs: Sequence[Pair], beam: int = DEFAULT_
         sources=len(outputs),
         bleu_signature=str(bleu.get_signature()),
     )
+
+
+def _tokenizer_for(targets: Sequence[str]) -> str:
+    def share(pattern: re.Pattern[str]) -> float:
+        return sum(bool(pattern.search(target)) for target in targets) / len(targets)
+
+    if share(_KANA) > 0.1:  # Japanese: "zh" would leave its kana unsplit
+        return "char"
+    if share(_HAN) > 0.5:
+        return "zh"
+    return "13a" if share(re.compile(" ")) > 0.5 else "char"  # text without spaces would be one word per sentence

@@ -4,6 +4,10 @@ import math
 from dataclasses import dataclass, field, fields
 from typing import Any
 
+from .vocabulary import UNITS
+
+_TOKENS = ("auto", *UNITS)
+
 
 def _setting(default: Any, help: str, choices: tuple[str, ...] | None = None) -> Any:
     return field(default=default, metadata={"help": help, "choices": choices})
@@ -15,8 +19,10 @@ class Settings:
 
     steps: int = _setting(1700, "optimiser steps in all")
     attention: str = _setting("general", "the score", ("dot", "general", "additive", "location", "none"))
-    source_tokens: str = _setting("auto", "auto: words if most sentences have spaces", ("auto", "word", "char"))
-    target_tokens: str = _setting("auto", "as --source-tokens", ("auto", "word", "char"))
+    source_tokens: str = _setting(
+        "auto", "auto: characters for spelling or text without spaces, else subwords", _TOKENS
+    )
+    target_tokens: str = _setting("auto", "as --source-tokens", _TOKENS)
     embedding_size: int = _setting(128, "width of the token embeddings")
     hidden_size: int = _setting(256, "width of the decoder, and of the encoder's two directions together")
     dropout: float = _setting(0.1, "share of embeddings and outputs dropped")

@@ -1,12 +1,14 @@
 """A training run: starting or resuming it, showing its progress, and saving it."""
 
+import contextlib
 import hashlib
 import json
 import os
 import sys
+import tempfile
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +17,10 @@ from tqdm import tqdm
 
 from . import checkpoint
 from .batches import Batches, Example, count_tokens
-from .corpus import MAX_CHARACTERS, Pair, PathLike, hold_out, tidy
+from .corpus import Pair, hold_out
 from .devices import find_device, join_processes, own_random_numbers, seed
+from .limit import Limit
+from .lines import MAX_CHARACTERS, PathLike, on_one_line, tidy
 from .settings import Settings
 from .trainer import Trainer
 from .translation import Translator
@@ -25,6 +29,7 @@ from .vocabulary import Vocabulary
 HELD_OUT = "held_out.tsv"
 SAVE_EVERY = 200
 _MAX_VALIDATION_PAIRS = 2000  # so that a larger corpus does not slow the run
+_DIVERGED_LOSS = 1000  # per token; a blind guess has about 10
 _STEPS_PER_DISPLAY = 10  # reading the loss stalls a GPU
 
 
@@ -44,7 +49,7 @@ def train(
 
     Args:
         resume: Go on from the checkpoint in `out`, with its settings, or start if there is none.
-        overwrite: Replace the model in `out`.
+        overwrite: Replace the model in `out`, at this run's first checkpoint.
         settings: Fields of `Settings`. When resuming, only `steps` may differ from the checkpoint's.
     """
     folder, pairs = Path(out), _tidy_pairs(pairs)
@@ -52,65 +57,106 @@ def train(
         raise ValueError(f"--save-every must be positive, got {save_every}")
     if resume and overwrite:
         raise ValueError("--resume and --overwrite exclude each other")
-    resuming = resume and (folder / checkpoint.MANIFEST).exists()
-    for name in (checkpoint.MANIFEST, HELD_OUT):
-        if (folder / name).exists() and not (resuming or overwrite):
-            raise ValueError(f"{folder} already holds {name}; pass --resume or --overwrite, or choose another --out")
-    corpus = hashlib.sha256(json.dumps(pairs).encode()).hexdigest()
+    chosen, corpus = Settings(**settings), hashlib.sha256(json.dumps(pairs).encode()).hexdigest()
 
-    with join_processes(find_device(device)) as (device, leader), own_random_numbers(device):
-        done, optimizer = 0, checkpoint.Tensors()
+    with (
+        join_processes(find_device(device)) as (device, leader),
+        checkpoint.locked(folder) if leader else contextlib.nullcontext(),
+        own_random_numbers(device),
+    ):
+        has_model = (folder / checkpoint.MANIFEST).exists()
+        if not overwrite:
+            _refuse_to_replace(folder, has_model, resume)
+        resuming, done, optimizer = resume and has_model, 0, checkpoint.Tensors()
         if resuming:
             translator, done, optimizer = _resume(folder, corpus, settings, device, backend)
-        chosen = translator.settings if resuming else Settings(**settings)
+            chosen = translator.settings
         training, held_out = hold_out(pairs, chosen.held_out)
-        if not resuming:
-            seed(chosen.seed, device)
-            source = Vocabulary.build([source for source, _ in training], chosen.source_tokens, is_source=True)
-            target = Vocabulary.build([target for _, target in training], chosen.target_tokens, is_source=False)
-            translator = Translator(chosen, source, target, device, backend)
-        examples = _encode(translator, training)
-        if not resuming:
-            translator._network.start_from_frequencies(target for _, target in examples)
+        if resuming:
+            examples = _encode(translator._source, translator._target, training)
+        else:
+            translator, examples = _start(training, chosen, device, backend)
         trainer = Trainer(translator._network, chosen)  # every process has read the folder once this returns
         trainer.restore_optimizer(optimizer)
         batches = Batches(examples, chosen.batch_size, chosen.seed)
-        validation = _encode(translator, held_out[:: len(held_out) // _MAX_VALIDATION_PAIRS + 1])
-
-        def save(step: int) -> None:
-            weights = translator._network.state_dict()
-            if not all(tensor.isfinite().all() for tensor in weights.values()):
-                raise ValueError(
-                    f"training diverged by step {step}; the last checkpoint is kept. Lower --learning-rate"
-                )
-            description = {"step": step, "corpus_sha256": corpus, **translator._describe()}
-            checkpoint.save(folder, description, {"weights": weights, "optimizer": trainer.optimizer_tensors()})
-
-        if leader:
-            save(done)  # at once, so that a folder that cannot be written costs no training
-            lines = "".join("\t".join(" ".join(side.split()) for side in pair) + "\n" for pair in held_out)
-            checkpoint.write_atomically(folder / HELD_OUT, lines.encode())
+        some_held_out = held_out[:: len(held_out) // _MAX_VALIDATION_PAIRS + 1]
+        validation = _encode(translator._source, translator._target, some_held_out)
+        saver = _Saver(folder, translator, trainer, corpus, held_out, replaces=not resuming)
+        if leader:  # a folder that cannot be written must cost no training, and a start that fails no model
+            tempfile.TemporaryFile(dir=folder).close()
+            if resuming or not has_model:
+                saver.save(done)
         with tqdm(total=chosen.steps, initial=done, unit="step", disable=not (progress and leader)) as bar:
-            for step in _steps(trainer, batches, range(done, chosen.steps), bar):
+            for step, loss in _steps(trainer, batches, range(done, chosen.steps), bar):
                 if leader and (step % save_every == 0 or step == chosen.steps):
-                    save(step)
+                    saver.save(step, loss.item())
                     if validation and progress:
                         bar.write(f"step {step}: held-out loss {trainer.validate(validation):.3f}", file=sys.stderr)
     return translator
 
 
-def _steps(trainer: Trainer, batches: Batches, steps: range, bar: Any) -> Iterator[int]:
-    """Run the steps, yielding how many are done after each."""
+@dataclass
+class _Saver:
+    folder: Path
+    translator: Translator
+    trainer: Trainer
+    corpus: str
+    held_out: list[Pair]
+    replaces: bool  # whether a file of held-out pairs there would be another model's
+
+    def save(self, step: int, loss: float = 0.0) -> None:
+        weights, path = self.translator._network.state_dict(), self.folder / HELD_OUT
+        if not (loss < _DIVERGED_LOSS and all(tensor.isfinite().all() for tensor in weights.values())):
+            raise ValueError(
+                f"training diverged by step {step}, and the last checkpoint is kept; start again with --overwrite "
+                f"and a --learning-rate well below {self.translator.settings.learning_rate:g}"
+            )
+        description = {"step": step, "corpus_sha256": self.corpus, **self.translator._describe()}
+        checkpoint.save(self.folder, description, {"weights": weights, "optimizer": self.trainer.optimizer_tensors()})
+        if self.replaces:
+            path.unlink(missing_ok=True)
+            self.replaces = False
+        if not path.exists():
+            rows = ("\t".join(on_one_line(side).replace("\t", " ") for side in pair) + "\n" for pair in self.held_out)
+            checkpoint.write_atomically(path, "".join(rows).encode())
+
+
+def _refuse_to_replace(folder: Path, has_model: bool, resume: bool) -> None:
+    if has_model and not resume:
+        raise ValueError(
+            f"{folder} already holds {checkpoint.MANIFEST}; pass --resume or --overwrite, or choose another --out"
+        )
+    if not has_model and ((folder / HELD_OUT).exists() or checkpoint.has_training_state(folder)):
+        raise ValueError(
+            f"{folder} holds a model's files but no {checkpoint.MANIFEST}, so it cannot be resumed; "
+            "put that file back, or start again with --overwrite"
+        )
+
+
+def _start(
+    pairs: list[Pair], settings: Settings, device: torch.device, backend: str
+) -> tuple[Translator, list[Example]]:
+    seed(settings.seed, device)
+    source = Vocabulary.build([source for source, _ in pairs], settings.source_tokens, is_source=True)
+    target = Vocabulary.build([target for _, target in pairs], settings.target_tokens, is_source=False)
+    examples = _encode(source, target, pairs)
+    translator = Translator(settings, source, target, device, backend, Limit.fit(examples))
+    translator._network.start_from_frequencies(target for _, target in examples)
+    return translator, examples
+
+
+def _steps(trainer: Trainer, batches: Batches, steps: range, bar: Any) -> Iterator[tuple[int, torch.Tensor]]:
+    """Run the steps, yielding after each how many are done, and its loss."""
     losses, tokens, began = [], 0, time.perf_counter()
     for step in steps:
-        losses.append(trainer.step(step, batches[step]))
+        losses.append(latest := trainer.step(step, batches[step]))
         tokens += count_tokens(batches[step])
         if len(losses) == _STEPS_PER_DISPLAY or step == steps[-1]:
             loss, speed = torch.stack(losses).mean().item(), tokens / (time.perf_counter() - began)
             bar.set_postfix_str(f"loss {loss:.3f}, {speed:,.0f} tokens/s", refresh=False)
             bar.update(len(losses))
             losses.clear()
-        yield step + 1
+        yield step + 1, latest
 
 
 def _tidy_pairs(pairs: Sequence[Pair]) -> list[Pair]:
@@ -125,8 +171,8 @@ def _tidy_pairs(pairs: Sequence[Pair]) -> list[Pair]:
     return tidied
 
 
-def _encode(translator: Translator, pairs: list[Pair]) -> list[Example]:
-    return [(translator._source.encode(source), translator._target.encode(target)) for source, target in pairs]
+def _encode(sources: Vocabulary, targets: Vocabulary, pairs: list[Pair]) -> list[Example]:
+    return [(sources.encode(source), targets.encode(target)) for source, target in pairs]
 
 
 def _resume(

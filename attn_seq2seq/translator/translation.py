@@ -1,6 +1,7 @@
 """A trained model, and translating with it."""
 
 import math
+import warnings
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
@@ -12,11 +13,12 @@ from torch import Tensor
 from ..nn import DecoderState
 from ..search import Hypothesis, beam_search
 from . import checkpoint
-from .corpus import MAX_CHARACTERS, PathLike, tidy
 from .devices import find_device
-from .model import Network, pad
+from .limit import Limit
+from .lines import MAX_CHARACTERS, PathLike, name_lines, tidy
+from .model import Network, check_sizes, pad
 from .settings import Settings
-from .vocabulary import END, START, Vocabulary
+from .vocabulary import END, START, UNKNOWN, Vocabulary
 
 DEFAULT_BEAM = 5
 MAX_BEAM = 256
@@ -34,66 +36,85 @@ class Translator:
     """Get one from `Translator.load` or `train`."""
 
     def __init__(
-        self, settings: Settings, source: Vocabulary, target: Vocabulary, device: torch.device, backend: str
+        self,
+        settings: Settings,
+        source: Vocabulary,
+        target: Vocabulary,
+        device: torch.device,
+        backend: str,
+        limit: Limit | None = None,
     ) -> None:
         self.settings, self._source, self._target, self._device = settings, source, target, device
+        self._limit = limit or Limit.of_format_1(source.unit, target.unit)
         self._network = Network(settings, len(source), len(target), backend).to(device)
 
     @classmethod
     def load(cls, folder: PathLike, *, device: str | torch.device | None = None, backend: str = "auto") -> "Translator":
         """Open a model folder. No pickle is run."""
         folder, device = Path(folder), find_device(device)
-        manifest = checkpoint.read_manifest(folder)
-        weights = checkpoint.read_tensors(folder, manifest, "weights")
+        manifest, weights = checkpoint.read_model(folder)
         try:
-            parts = Settings(**manifest["settings"]), Vocabulary(**manifest["source"]), Vocabulary(**manifest["target"])
-        except (KeyError, TypeError, ValueError) as error:
+            settings = Settings(**manifest["settings"])
+            source, target = Vocabulary(**manifest["source"]), Vocabulary(**manifest["target"])
+            limit = None if manifest["format_version"] == 1 else Limit(**manifest["limit"])
+            check_sizes(weights, settings, len(source), len(target))
+        except (KeyError, TypeError, ValueError, RuntimeError) as error:
             raise checkpoint.damaged(folder / checkpoint.MANIFEST, repr(error)) from error
         try:
             with torch.random.fork_rng(devices=[]):  # loading must not move the caller's random numbers
-                translator = cls(*parts, device, backend)
+                translator = cls(settings, source, target, device, backend, limit)
             translator._network.load_state_dict(weights)
         except (RuntimeError, TypeError) as error:
             raise checkpoint.damaged(folder / checkpoint.MANIFEST, error) from error
         return translator
 
     def _describe(self) -> dict[str, Any]:
-        description = {"settings": asdict(self.settings)}
-        for side, words in (("source", self._source), ("target", self._target)):
-            description[side] = {"unit": words.unit, "lowercase": words.lowercase, "tokens": words.tokens}
-        return description
+        sides = {"source": self._source.describe(), "target": self._target.describe()}
+        return {"settings": asdict(self.settings), "limit": asdict(self._limit), **sides}
 
-    def translate(self, sentences: Sequence[str], beam: int = DEFAULT_BEAM) -> list[str]:
-        """One translation per sentence; a blank one stays blank."""
-        return [translation.text for translation in self.align(sentences, beam)]
+    def translate(
+        self, sentences: Sequence[str], beam: int = DEFAULT_BEAM, *, max_length: int | None = None
+    ) -> list[str]:
+        """One translation per sentence; a blank one stays blank. Unknown tokens, and a limit that bites, get a warning.
 
-    def align(self, sentences: Sequence[str], beam: int = DEFAULT_BEAM) -> list[Translation]:
+        `max_length` counts target tokens, the end token among them. The default comes from the training data.
+        """
+        return [translation.text for translation in self._align(sentences, beam, max_length)]
+
+    def align(
+        self, sentences: Sequence[str], beam: int = DEFAULT_BEAM, *, max_length: int | None = None
+    ) -> list[Translation]:
         """As `translate`, with the tokens and the attention weights."""
-        if isinstance(sentences, str):
-            raise TypeError("sentences must be a list of strings, not one string")
+        return self._align(sentences, beam, max_length)
+
+    def _align(self, sentences: Sequence[str], beam: int, max_length: int | None) -> list[Translation]:
         if not 1 <= beam <= MAX_BEAM:
             raise ValueError(f"--beam must be in 1..{MAX_BEAM}, got {beam}")
-        texts = []
-        for number, sentence in enumerate(sentences, 1):
-            text = tidy(sentence)
-            if text is None:
-                raise ValueError(f"line {number} is over the limit of {MAX_CHARACTERS} characters; split it")
-            texts.append(text)
+        if max_length is not None and max_length < 1:
+            raise ValueError(f"--max-length must be positive, got {max_length}")
+        texts = _tidy_sentences(sentences)
         sources = {index: self._source.encode(text) for index, text in enumerate(texts) if text}
         order = sorted(sources, key=lambda index: len(sources[index]))
-        results = [Translation("", [], [], None)] * len(texts)
+        results, cut_off = [Translation("", [], [], None)] * len(texts), []
         size = _HYPOTHESES_PER_BATCH // beam
         for start in range(0, len(order), size):
             batch = order[start : start + size]
-            for index, best in zip(batch, self._search([sources[index] for index in batch], beam), strict=True):
-                typed = [*self._source.split(texts[index]), *self._source.names([END])]
-                alignment = None if best.alignment is None else best.alignment[:, : len(typed)].clone()
-                names = self._target.names(best.tokens)
-                results[index] = Translation(self._target.decode(best.tokens), typed, names, alignment)
+            for index, found in zip(batch, self._search([sources[at] for at in batch], beam, max_length), strict=True):
+                likeliest = max(found, key=lambda hypothesis: hypothesis.score)
+                if likeliest.tokens[-1] != END:
+                    cut_off.append(index + 1)
+                # What passes the model's own limit is mostly a loop, so there one that has ended comes first.
+                results[index] = self._translation(texts[index], found[0] if max_length is None else likeliest)
+        _warn(sources, sorted(cut_off))
         return results
 
+    def _translation(self, text: str, best: Hypothesis) -> Translation:
+        typed = [*self._source.split(text), *self._source.names([END])]
+        alignment = None if best.alignment is None else best.alignment[:, : len(typed)].clone()
+        return Translation(self._target.decode(best.tokens), typed, self._target.names(best.tokens), alignment)
+
     @torch.no_grad()
-    def _search(self, sources: list[list[int]], beam: int) -> list[Hypothesis]:
+    def _search(self, sources: list[list[int]], beam: int, max_length: int | None) -> list[list[Hypothesis]]:
         network = self._network.eval()
         tokens, lengths = pad(sources, self._device)
         state, memory = network.decoder.start(*network.encode(tokens, lengths), lengths=lengths)
@@ -103,8 +124,34 @@ class Translator:
             log_probs[..., :END] = -math.inf  # padding, unknown and start are not text
             return log_probs, state, weights
 
-        # Each source has its own limit, so that its translation does not depend on its neighbours.
-        growth = 10 if (self._source.unit, self._target.unit) == ("word", "char") else 4
-        limits = [min(growth * len(source) + 20, MAX_CHARACTERS + 1) for source in sources]
-        found = beam_search(step, state, start_token=START, end_token=END, max_length=limits, beam_size=beam)
-        return [hypotheses[0] for hypotheses in found]
+        limits = max_length or [self._limit.for_source(len(source)) for source in sources]
+        return beam_search(
+            step, state, start_token=START, end_token=END, max_length=limits, beam_size=beam, n_best=beam
+        )
+
+
+def _tidy_sentences(sentences: Sequence[str]) -> list[str]:
+    if isinstance(sentences, str):
+        raise TypeError("sentences must be a list of strings, not one string")
+    texts = []
+    for number, sentence in enumerate(sentences, 1):
+        text = tidy(sentence)
+        if text is None:
+            raise ValueError(f"line {number} is over the limit of {MAX_CHARACTERS} characters; split it")
+        texts.append(text)
+    return texts
+
+
+def _warn(sources: dict[int, list[int]], cut_off: list[int]) -> None:
+    if lines := [index + 1 for index, source in sources.items() if UNKNOWN in source]:
+        unknown = sum(source.count(UNKNOWN) for source in sources.values())
+        total = sum(len(source) - 1 for source in sources.values())
+        warnings.warn(
+            f"{unknown} of {total} source tokens were unknown to the model ({name_lines(lines)})", stacklevel=4
+        )
+    if cut_off:
+        warnings.warn(
+            f"the length limit cut off the likeliest translation of {len(cut_off)} of {len(sources)} sentences "
+            f"({name_lines(cut_off)}); raise it with --max-length",
+            stacklevel=4,
+        )

@@ -3,43 +3,72 @@
 import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from typing import Any, Self
+
+from .subwords import Subwords, cut_like
 
 PAD, UNKNOWN, START, END = range(4)
+UNITS = ("subword", "word", "char")
 _SPECIALS = ("<pad>", "<unk>", "<s>", "</s>")
 _MAX_TOKENS = 30_000
 _WORD = re.compile(r" ?(?:\w+|\S)")  # a token keeps the space before it, so joining tokens restores the text
+_WORDS_PER_TAG = 10
 
 
 class Vocabulary:
-    """`unit` is "word" or "char". A source's words are lower-cased; a target keeps its case."""
+    """Unless it `keeps_spaces`, any run of white space is one space. The defaults are those of format 1."""
 
-    def __init__(self, tokens: Sequence[str], unit: str, lowercase: bool) -> None:
-        self.tokens, self.unit, self.lowercase = list(tokens), unit, lowercase
+    def __init__(
+        self, tokens: Sequence[str], unit: str, lowercase: bool, keeps_spaces: bool = False, subwords: str | None = None
+    ) -> None:
+        if unit not in UNITS or (unit == "subword") != bool(subwords):
+            raise ValueError(f"the unit must be word, char, or subword with its model; got {unit!r}")
+        self.tokens, self.unit, self._lowercase, self._keeps_spaces = list(tokens), unit, lowercase, keeps_spaces
+        self._subwords = Subwords(subwords) if subwords else None
         self._numbers = {token: number for number, token in enumerate(self.tokens, len(_SPECIALS))}
         self._names = [*_SPECIALS, *self.tokens]
 
+    def describe(self) -> dict[str, Any]:
+        """The constructor's arguments."""
+        options = {"unit": self.unit, "lowercase": self._lowercase, "keeps_spaces": self._keeps_spaces}
+        return options | {"subwords": self._subwords and self._subwords.stored, "tokens": self.tokens}
+
     @classmethod
-    def build(cls, sentences: Sequence[str], unit: str, is_source: bool) -> "Vocabulary":
-        if unit == "auto":
-            unit = "word" if 2 * sum(" " in sentence for sentence in sentences) > len(sentences) else "char"
-        lowercase = is_source and unit == "word"
-        entries = cls([], unit, lowercase)._entries
+    def build(cls, sentences: Sequence[str], unit: str, is_source: bool) -> Self:
+        unit = _choose_unit(sentences) if unit == "auto" else unit
+        options = (unit, is_source and unit != "char", not is_source and unit != "word")
+        if unit == "subword":
+            texts = [" " + (_lower(" ".join(text.split())) if is_source else text) for text in sentences]
+            characters = sorted(set().union(*texts))
+            subwords = Subwords.learn(texts, len(characters))
+            used = Counter(piece for text in texts for piece in subwords.cut(text) if len(piece) > 1)
+            return cls([*characters, *(piece for piece, _ in used.most_common(_MAX_TOKENS))], *options, subwords.stored)
+        entries = cls([], *options)._entries
         counts = Counter(token for sentence in sentences for token in entries(sentence))
-        # Where they are few, a source's tokens seen only once stand in for the unknown ones it will meet.
-        drop_rare = is_source and 20 * sum(count == 1 for count in counts.values()) < counts.total()
-        kept = [token for token, count in counts.most_common(_MAX_TOKENS) if count > 1 or not drop_rare]
-        return cls(kept, unit, lowercase)
+        # Where they are few, a source's words seen only once stand in for the unknown ones it will meet.
+        drop_rare = is_source and unit == "word" and 20 * sum(count == 1 for count in counts.values()) < counts.total()
+        return cls([token for token, count in counts.most_common(_MAX_TOKENS) if count > 1 or not drop_rare], *options)
 
     def __len__(self) -> int:
         return len(self._names)
 
     def split(self, sentence: str) -> list[str]:
         """The tokens, as typed."""
-        text = " ".join(sentence.split())
+        text = self._spaced(sentence)
+        if self._subwords:
+            return cut_like(" " + text, self._entries(sentence))
         return list(text) if self.unit == "char" else _WORD.findall(" " + text)
 
+    def _spaced(self, sentence: str) -> str:
+        return sentence if self._keeps_spaces else " ".join(sentence.split())
+
     def _entries(self, sentence: str) -> list[str]:
-        return [token.lower() for token in self.split(sentence)] if self.lowercase else self.split(sentence)
+        if not self._subwords:
+            return [token.lower() for token in self.split(sentence)] if self._lowercase else self.split(sentence)
+        text = " " + self._spaced(sentence)
+        pieces = self._subwords.cut(_lower(text) if self._lowercase else text)
+        # A piece that training never used is spelt out.
+        return [token for piece in pieces for token in ([piece] if piece in self._numbers else piece)]
 
     def encode(self, sentence: str) -> list[int]:
         """Token numbers, ending with END."""
@@ -50,3 +79,21 @@ class Vocabulary:
 
     def decode(self, numbers: Iterable[int]) -> str:
         return "".join(self.names(number for number in numbers if number != END)).strip()
+
+
+def _lower(text: str) -> str:
+    """Letter by letter: `str.lower` makes two characters of İ, and lowers Σ by its place."""
+    return text.replace("İ", "i").lower().replace("ς", "σ")
+
+
+def _choose_unit(sentences: Sequence[str]) -> str:
+    """Characters for text without spaces, and for spelling: one word of many, beside a few tags, as in `walk PAST`."""
+    if 2 * sum(" " in sentence for sentence in sentences) <= len(sentences):
+        return "char"
+    counts = Counter(word for sentence in sentences for word in sentence.split())
+    rarest, others = set(), set()
+    for sentence in sentences:
+        word, *rest = sorted(sentence.split(), key=counts.__getitem__)
+        rarest.add(word)
+        others.update(rest)
+    return "char" if len(rarest) > _WORDS_PER_TAG * len(others) else "subword"

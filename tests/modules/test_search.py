@@ -5,9 +5,9 @@ import itertools
 import math
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
-from plain_models import assert_same, decoder_inputs, make_decoder, plain_decoder
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -15,6 +15,7 @@ from attn_seq2seq import graphs, search
 from attn_seq2seq.graphs import capture_step
 from attn_seq2seq.search import beam_search, greedy_search
 from machine import DEVICE
+from plain_models import assert_same, decoder_inputs, make_decoder, plain_decoder
 
 END, A, B, START = range(4)
 TOKENS = {"start_token": START, "end_token": END}
@@ -84,6 +85,76 @@ def test_a_wide_beam_agrees_with_exhaustive_search(penalty):
     assert [hypothesis.score for hypothesis in found] == pytest.approx(sorted(scores.values(), reverse=True), abs=1e-5)
 
 
+@pytest.mark.parametrize("can_end", [True, False])
+@pytest.mark.parametrize("ngram_size", [0, 1, 2, 3, 10**9])
+@pytest.mark.parametrize("min_length", [0, 1, 3, 9])
+def test_the_options_agree_with_exhaustive_search(min_length, ngram_size, can_end):
+    texts = ["".join(letters) for size in range(6) for letters in itertools.product("ab", repeat=size)]
+    table = {text: torch.randn(3).log_softmax(0).tolist() for text in texts}
+    for row in () if can_end else table.values():
+        row[END] = -math.inf
+
+    def is_allowed(tokens):
+        ngrams = [tokens[at : at + ngram_size] for at in range(len(tokens) - ngram_size + 1)] if ngram_size else []
+        return len(set(ngrams)) == len(ngrams) and (tokens[-1] != END or (can_end and len(tokens) > min_length))
+
+    def extend(tokens, total):
+        """[(tokens, log-probability)] of all that follow, and the one that greedy search finds."""
+        row = table.get("".join(" ab"[token] for token in tokens))  # None after the end, or at the limit
+        options = [token for token in (END, A, B) if row and is_allowed((*tokens, token))]
+        if not options:
+            return [(tokens, total)], tokens
+        found = {token: extend((*tokens, token), total + row[token]) for token in options}
+        return [leaf for leaves, _ in found.values() for leaf in leaves], found[max(options, key=row.__getitem__)][1]
+
+    wanted, greedy = extend((), 0.0)
+    wanted.sort(key=lambda leaf: (leaf[0][-1] != END, -leaf[1] / len(leaf[0])))
+    options = TOKENS | {"max_length": 6, "min_length": min_length, "no_repeat_ngram_size": ngram_size}
+    (found,) = beam_search(*from_table(table), **options, beam_size=127, n_best=127)
+    assert [tuple(hypothesis.tokens) for hypothesis in found] == [tokens for tokens, _ in wanted]
+    assert [each.log_probability for each in found] == pytest.approx([total for _, total in wanted], abs=1e-5)
+    assert tuple(greedy_search(*from_table(table), **options)[0].tokens) == greedy
+
+
+def test_a_hypothesis_whose_only_first_token_is_forbidden_is_empty():
+    (found,) = greedy_search(*from_table({"": (0, -math.inf, -math.inf)}), **TOKENS, max_length=3, min_length=1)
+    assert found[:3] == ([], 0, 0)
+
+
+def from_matrix(log_probs):
+    return lambda tokens, state: (log_probs[tokens], state, None), torch.zeros(2)
+
+
+def test_sums_stay_in_fp32_whatever_the_default_dtype():
+    def run():
+        return beam_search(*from_matrix(log_probs), start_token=0, end_token=-1, max_length=300, n_best=5)
+
+    log_probs = (torch.randn(50, 50) / 10).log_softmax(1).half()
+    wanted = run()
+    torch.set_default_dtype(torch.float16)
+    try:
+        assert run() == wanted
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+@pytest.mark.parametrize("kind", [list, np.array, torch.tensor])
+def test_numbers_of_any_kind_and_a_start_token_for_each_source(kind):
+    step = from_matrix(torch.eye(4).roll(1, 1).log())
+    found = greedy_search(*step, start_token=kind([0, 2]), end_token=-1, max_length=kind([1, 3]))
+    assert [hypothesis.tokens for hypothesis in found] == [[1], [3, 0, 1]]
+    found = greedy_search(*step, start_token=kind([1])[0], end_token=kind([3])[0], max_length=kind([5])[0])
+    assert [hypothesis.tokens for hypothesis in found] == [[2, 3]] * 2
+
+
+def test_an_end_token_outside_the_vocabulary(recwarn):
+    step, options = from_matrix(torch.zeros(4, 4)), {"start_token": 0, "max_length": 3, "min_length": 1}
+    assert len(beam_search(*step, end_token=-1, **options)[0][0].tokens) == 3 and not recwarn.list
+    beam_search(*step, end_token=4, **options)
+    (warning,) = recwarn.list
+    assert "end_token is 4, but the vocabulary has 4" in str(warning.message) and warning.filename == __file__
+
+
 @pytest.mark.parametrize("kind", ["general", "coverage", "location"])
 def test_state_follows_the_parents(backend, kind):
     decoder, (_, *source) = make_decoder(kind, backend), decoder_inputs()
@@ -132,6 +203,9 @@ def test_the_search_stops_at_the_first_look_after_all_have_ended():
     [
         ({"max_length": 0}, "max_length must be"),
         ({"max_length": [2, 2]}, "max_length must be"),
+        ({"max_length": 2.5}, "max_length must be one whole number"),
+        ({"max_length": 2, "min_length": -1}, "must be 0 or more"),
+        ({"max_length": 2, "no_repeat_ngram_size": -1}, "must be 0 or more"),
         ({"max_length": 2, "n_best": 6}, "n_best <= beam_size"),
         ({"max_length": 2, "cuda_graph": True}, "needs the state on a CUDA device"),
         ({"max_length": 2}, "NaN"),
@@ -203,29 +277,38 @@ def test_only_graphs_that_live_at_once_get_streams_and_pools_of_their_own(record
     assert torch.cuda.Stream.call_count == torch.cuda.graph_pool_handle.call_count == len(replays)
 
 
+@pytest.mark.parametrize(("min_length", "ngram_size"), [(0, 0), (3, 2)])
 @torch.no_grad()
-def test_replaying_a_captured_step_goes_on_as_the_step_would(recorded_graphs):
-    table, limit = torch.randn(4, 4), torch.tensor([[6], [6]])
+def test_replaying_a_captured_step_goes_on_as_the_step_would(recorded_graphs, min_length, ngram_size):
+    table, start, limit = torch.randn(4, 4), torch.randn(2, 4), torch.tensor([[6], [6]])
 
     def step(tokens, state):
         state = state * 0.5 + table[tokens]
         return (state - torch.eye(4)[END] * 9).log_softmax(-1), state, state
 
-    advance = functools.partial(search._advance, step, end_token=END, limit=limit)
-    wanted = got = advance(search._first_beams(torch.randn(2, 4), 2, 3, START, torch.device("cpu")))[0]
+    advance = functools.partial(search._advance, step, search._Rules(END, limit, min_length, ngram_size, False))
+    wanted = got = advance(search._first_beams(start, torch.tensor([START] * 2), 3, 3 * ngram_size))[0]
     replay, records = capture_step(advance, got), []
     for _ in range(4):
         (wanted, wanted_record), (got, got_record) = advance(wanted), replay(got)
         records.append((got_record, wanted_record))
     assert_same(got, wanted)
     assert_same(*zip(*records, strict=True))
+    rules = search._Rules(END, limit, min_length, ngram_size)
+    growing = search._first_beams(start, torch.tensor([START] * 2), 3, ngram_size)
+    for _ in range(5):
+        growing, _ = search._advance(step, rules, growing)
+    assert_same(got[:-1], growing[:-1])
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("kind", ["general", "location"])
 def test_a_graphed_search_finds_the_same(kind):
     decoder, (_, *source) = make_decoder(kind, "triton"), decoder_inputs()
-    plain, graphed = (decode(decoder, *source, max_length=9, n_best=3, cuda_graph=flag) for flag in (False, True))
+    plain, graphed = (
+        decode(decoder, *source, max_length=9, min_length=3, no_repeat_ngram_size=2, n_best=3, cuda_graph=flag)
+        for flag in (False, True)
+    )
     assert_same(graphed, plain)
 
 

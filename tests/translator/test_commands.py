@@ -1,3 +1,4 @@
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -5,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 from matplotlib import font_manager
-from toy_corpus import SMALL_OPTIONS, write
+from toy_corpus import PAIRS, SMALL_OPTIONS, write
 
 from attn_seq2seq.cli import main
 from attn_seq2seq.translator import Translation, Translator, plot
@@ -20,8 +21,40 @@ def test_three_lines_in_three_lines_out_in_an_ascii_locale():
     command = [sys.executable, "-m", "attn_seq2seq", "translate", MODEL]
     done = subprocess.run(command, input=text.encode(), env=environment, capture_output=True, check=True)
     first, second, third = done.stdout.decode().splitlines()
-    assert (first, second, done.stderr) == ("汤姆追逐杰瑞。", "", b"")
-    assert [third] == Translator.load(MODEL).translate(["Zoé frobnicates Anna."])
+    assert (first, second) == ("汤姆追逐杰瑞。", "")
+    assert done.stderr == b"attn-seq2seq: warning: 2 of 8 source tokens were unknown to the model (line 3)\n"
+    with pytest.warns(UserWarning, match="2 of 4 source tokens were unknown") as caught:
+        assert [third] == Translator.load(MODEL).translate(["Zoé frobnicates Anna."])
+    assert caught[0].filename == __file__
+
+
+@pytest.mark.parametrize(
+    ("text", "warning"),
+    [("Tom sees\rAnna.\nMary sees John.\n", "read as a space (line 1)"), ("Tom sees Anna.\rMary sees John.\r", "")],
+)
+def test_a_carriage_return_ends_a_line_only_where_there_is_no_line_feed(tmp_path, capsys, text, warning):
+    (tmp_path / "in.txt").write_bytes(text.encode())
+    assert main(["translate", MODEL, str(tmp_path / "in.txt")]) == 0
+    shown = capsys.readouterr()
+    assert shown.out == "汤姆看见安娜。\n玛丽看见约翰。\n" and warning in shown.err and bool(warning) == bool(shown.err)
+
+
+def test_max_length_cuts_the_translation_and_says_so(tmp_path, capsys):
+    (tmp_path / "in.txt").write_text("\nTom chases Jerry.\n")
+    assert main(["translate", MODEL, str(tmp_path / "in.txt"), "--max-length", "4"]) == 0
+    shown = capsys.readouterr()
+    assert shown.out == "\n汤姆追逐\n" and "(line 2); raise it with --max-length" in shown.err
+
+
+def test_aligned_files_columns_and_tokenize(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    for name, side in zip(("en", "zh"), zip(*PAIRS, strict=True), strict=True):
+        Path(name).write_text("\n".join(side), encoding="utf-8")
+    write(tmp_path / "ids.tsv", [(f"{number}\t{target}", source) for number, (source, target) in enumerate(PAIRS)])
+    assert main(["train", "en", "zh", "--out", "model", "--steps", "1", *SMALL_OPTIONS]) == 0
+    assert main(["train", "ids.tsv", "--columns", "3,2", "--out", "model", "--resume", "--steps", "2"]) == 0
+    assert main(["evaluate", MODEL, "en", "zh", "--tokenize", "char", "--max-length", "9"]) == 0
+    assert re.match(r"BLEU +100.0 .*tok:char", capsys.readouterr().out)
 
 
 def test_train_shows_its_progress_and_evaluate_its_scores(tmp_path, capsys):
@@ -46,6 +79,10 @@ def test_train_shows_its_progress_and_evaluate_its_scores(tmp_path, capsys):
         ("train pairs.tsv --out model --device tpu9", "--device tpu9 is not available"),
         ("train held_out.tsv --out . --overwrite", "training would replace held_out.tsv"),
         ("train pairs.tsv --out model --encoding ascii", "--encoding"),
+        ("train pairs.tsv --out model --columns 1,x", "--columns must be two different numbers"),
+        ("train pairs.tsv long.txt --out model", "pairs.tsv has 75 lines and long.txt has 2"),
+        ("translate MODEL Hello?", "echo 'Hello?' | attn-seq2seq translate"),
+        ("translate MODEL pairs.tsv --max-length 0", "--max-length must be positive"),
         ("translate . pairs.tsv", "not a model folder"),
         ("translate MODEL pairs.tsv --beam 0", "--beam must be in"),
         ("translate MODEL long.txt", "line 2 is over the limit of 400 characters"),
@@ -80,6 +117,7 @@ def test_dollar_signs_are_drawn_as_typed(tmp_path):
     assert axes.images[0].get_array().tolist() == alignment.tolist()
 
 
+@pytest.mark.filterwarnings("ignore:.*unknown to the model")
 def test_an_alignment_has_a_row_per_output_token_and_keeps_the_typed_words():
     found, _ = Translator.load(MODEL).align(["TOM chases Xyz.", "Anna likes John and Mary and Jerry."])
     assert found.source_tokens == [" TOM", " chases", " Xyz", ".", "</s>"]

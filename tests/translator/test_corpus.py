@@ -1,15 +1,18 @@
 """Files as people really save them."""
 
 import csv
+import gzip
 import io
+import itertools
 import unicodedata
-import warnings
 
 import pytest
 
 from attn_seq2seq.translator import read_pairs
-from attn_seq2seq.translator.corpus import MAX_CHARACTERS, hold_out
-from attn_seq2seq.translator.vocabulary import UNKNOWN, Vocabulary
+from attn_seq2seq.translator.corpus import hold_out
+from attn_seq2seq.translator.lines import MAX_CHARACTERS
+
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
 PAIRS = [("Hi, Zoé.", "嗨。"), ('"Run," he said.', "“跑”，他说。"), ("One\u2028line", "一行"), ("Go; now", "走")]
 LINES = ["\t".join(pair) for pair in PAIRS]
@@ -48,9 +51,7 @@ def as_csv(**options):
     ids=["clean", "BOM", "BOM inside", "CRLF", "CR", "mixed", "blank", "spaces", "decomposed", "more columns"],
 )
 def test_the_same_pairs_without_a_warning(read, text):
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        assert read(text) == PAIRS
+    assert read(text) == PAIRS
 
 
 @pytest.mark.parametrize(
@@ -115,12 +116,114 @@ def test_a_source_is_held_out_with_all_its_translations():
     assert not {source.lower() for source, _ in training} & {source.lower() for source, _ in held}
 
 
+def table(*columns):
+    """A row for each pair. A column is 0 or 1 for its sides, or a pattern for the row's number."""
+    rows = [[pair[at] if at in (0, 1) else at.format(number) for at in columns] for number, pair in enumerate(PAIRS)]
+    return "".join("\t".join(row) + "\n" for row in rows)
+
+
 @pytest.mark.parametrize(
-    ("sentences", "unit"),
-    [(["Don't pay $5.50, Zoé!", "<s> is (just) text"], "word"), (["我有 2 只猫。", "你好", "嗨"], "char")],
+    ("text", "cause", "columns"),
+    [
+        (table("127{}", 0, "59{}", 1), "column 1 .* ids \\(1: '1270', 2: 'Hi, Zoé.', 3: '590', 4: '嗨。'\\)", (2, 4)),
+        (table(0, "doc-a.{}", 1), "column 2 .* ids", (1, 3)),
+        (table("1.0{}", 1, 0), "column 1 .* ids", (3, 2)),
+        (table("eng", "cmn_Hans", 0, 1), "column 1 .* language codes", (3, 4)),
+        (table(0, "zh-CN", 1), "column 2 .* language codes", (1, 3)),
+    ],
 )
-def test_tokens_join_back_into_the_text(sentences, unit):
-    vocabulary = Vocabulary.build(sentences, "auto", is_source=False)
-    assert vocabulary.unit == unit
-    assert [vocabulary.decode(vocabulary.encode(sentence)) for sentence in sentences] == sentences
-    assert vocabulary.encode("ω")[0] == UNKNOWN
+def test_ids_or_language_codes_in_the_first_columns(read, text, cause, columns):
+    with pytest.raises(ValueError, match=f"{cause}.*--columns"):
+        read(text)
+    assert read(text, columns=columns) == PAIRS
+    assert read(text, columns=(1, 2)) == [tuple(line.split("\t")[:2]) for line in text.split("\n")[:-1]]
+
+
+def test_columns_that_are_not_in_doubt(read):
+    assert read("1024\tten twenty-four\t\n7\tseven\n") == [("1024", "ten twenty-four"), ("7", "seven")]
+    assert read("go\tva\tCC\nbe\tsois\tCC\nsee\tvu\t\n") == [("go", "va"), ("be", "sois"), ("see", "vu")]
+
+
+@pytest.mark.parametrize("columns", [(0, 1), (2, 2), (1,), (1, 2, 3), "12", (1.0, 2), 2])
+def test_bad_columns(read, columns):
+    with pytest.raises(ValueError, match="--columns must be two different numbers"):
+        read(CLEAN, columns=columns)
+
+
+@pytest.mark.parametrize("more", ["", "\tCC-BY"])
+def test_a_tab_inside_some_sentences(read, more):
+    text = (f"a b\tc{more}\n" * 49 + f"a\tb\tc{more}\n") * 2
+    with pytest.warns(UserWarning, match=r"2 do not \(line 50, 100\).*--columns"):
+        assert read(text)[48:50] == [("a b", "c"), ("a", "b")]
+    assert len(read(text, columns=(1, 2))) == 100
+
+
+def test_one_side_of_a_corpus(read):
+    text = ("A sentence.\n" * 499 + "With\ta tab.\n") * 2
+    with pytest.raises(ValueError, match=r"2 pairs but 998 lines with one column.*targets' file"):
+        read(text)
+
+
+@pytest.mark.parametrize("cell", ["a\tb", "a\nb", 'a "b"\n\nc'])
+@pytest.mark.parametrize("side", [0, 1])
+def test_a_spreadsheets_cell_with_a_tab_or_a_line_break(read, cell, side):
+    pairs, text = [("x", "y"), (cell, "z")[:: 1 - 2 * side], ("v", "w")], io.StringIO()
+    csv.writer(text, delimiter="\t").writerows(pairs)
+    with pytest.raises(ValueError, match=r"line 2: a quoted cell.*--quoted"):
+        read(text.getvalue())
+    assert read(text.getvalue(), quoted=True) == pairs
+
+
+def test_a_quotation_over_two_lines_is_text(read):
+    assert read('"I came.\t我来了。\nI saw."\t我看见。\n') == [('"I came.', "我来了。"), ('I saw."', "我看见。")]
+
+
+def test_gzip(tmp_path):
+    path, packed = tmp_path / "pairs.tsv.gz", gzip.compress(CLEAN.encode("utf-8-sig"))
+    path.write_bytes(packed)
+    assert read_pairs(path) == PAIRS
+    for content in (packed[:-20], packed[:12] + b"\xff" * 40, CLEAN.encode()):
+        path.write_bytes(content)
+        with pytest.raises(ValueError, match="not a whole gzip file"):
+            read_pairs(path)
+
+
+@pytest.mark.parametrize("text", ['{"en": "a", "zh": "b"}\n' * 3, '["a", "b"]\n', '[\n {"en": "a"}\n]'])
+@pytest.mark.parametrize("delimiter", "\t,")
+def test_json(read, text, delimiter):
+    with pytest.raises(ValueError, match="seems to be JSON"):
+        read(text, delimiter=delimiter)
+    assert read('{"a": 1}\tone\n') == [('{"a": 1}', "one")]
+
+
+@pytest.fixture
+def aligned(read, tmp_path):
+    def aligned(sources, targets, **options):
+        (tmp_path / "targets").write_bytes(targets.encode())
+        return read(sources, target_path=tmp_path / "targets", **options)
+
+    return aligned
+
+
+@pytest.mark.parametrize(
+    "ends", list(itertools.product(["\n\n\n", "\r\r\r", ["\r\n", "\r", "\n"], ["\n", "\n", ""]], repeat=2))
+)
+def test_aligned_files_hold_whole_sentences(aligned, ends):
+    sides = (["\ufeffsource", '"a\tb"', "1,2"], ["target", '{"c": 1}', "3"])
+    texts = ["".join(map(str.__add__, side, end)) for side, end in zip(sides, ends, strict=True)]
+    assert aligned(*texts) == [("source", "target"), ('"a\tb"', '{"c": 1}'), ("1,2", "3")]
+
+
+def test_aligned_files_never_shift(aligned):
+    with pytest.warns(UserWarning, match=r"1 with an empty side \(line 2\)"):
+        assert aligned("a\n\n\nc\n", "A\nB\n\nC\n") == [("a", "A"), ("c", "C")]
+    with pytest.warns(UserWarning, match=r"carriage return .*line 1, 3"):
+        assert aligned("a\rz\nb\nc\n", "A\nB\nC\rZ\n") == [("a z", "A"), ("b", "B"), ("c", "C Z")]
+    with pytest.raises(ValueError, match=r"has 3 lines and .*targets has 2"):
+        aligned("a\nb\nc\n", "A\nB\n")
+
+
+@pytest.mark.parametrize("option", [{"columns": (1, 2)}, {"delimiter": ","}, {"quoted": True}, {"header": True}])
+def test_aligned_files_have_no_columns(aligned, option):
+    with pytest.raises(ValueError, match=f"--{next(iter(option))} is for a table"):
+        aligned("a\n", "b\n", **option)

@@ -9,13 +9,16 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 from toy_corpus import PAIRS, SMALL, SMALL_OPTIONS, write
 
-from attn_seq2seq.translator import Translator, checkpoint, evaluate, train
+from attn_seq2seq.translator import Translator, checkpoint, evaluate, train, translation
 from attn_seq2seq.translator.batches import Batches
+from attn_seq2seq.translator.limit import Limit
+from attn_seq2seq.translator.trainer import Trainer
 from machine import ROOT, child_environment
 
 STORED = Path(__file__).parent / "model_format_1"
@@ -49,6 +52,7 @@ def test_a_model_learns_to_translate_what_it_has_not_seen(tmp_path):
     assert (scores.sources, scores.exact_match, round(scores.bleu), round(scores.chrf)) == (3, 100, 100, 100)
 
 
+@pytest.mark.filterwarnings("ignore:the length limit")
 @pytest.mark.parametrize("attention", ["dot", "general", "additive", "location", "none"])
 def test_every_attention_trains_saves_and_loads(tmp_path, attention):
     trained = train(PAIRS, tmp_path, attention=attention, precision="bf16", **RUN | {"steps": 2})
@@ -56,14 +60,28 @@ def test_every_attention_trains_saves_and_loads(tmp_path, attention):
     assert Translator.load(tmp_path, device="cpu").translate(sentences, 2) == trained.translate(sentences, 2)
 
 
-def test_a_folder_of_format_1_opens_whole(tmp_path):
-    assert Translator.load(STORED).translate(["Tom chases Jerry.", "Anna likes John."]) == [
-        "汤姆追逐杰瑞。",
-        "安娜喜欢约翰。",
-    ]
-    folder = shutil.copytree(STORED, tmp_path / "model")
-    train(PAIRS, folder, resume=True, steps=step_of(STORED) + 1, progress=False)
-    assert step_of(folder) == step_of(STORED) + 1
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_stored_folder_opens_whole_and_resumes(tmp_path, version):
+    stored = STORED.with_name(f"model_format_{version}")
+    before, sentences = Translator.load(stored), ["Tom chases Jerry.", "Anna likes John."]
+    assert checkpoint.read_manifest(stored)["format_version"] == version
+    assert before.translate(sentences) == ["汤姆追逐杰瑞。", "安娜喜欢约翰。"]
+    folder = shutil.copytree(stored, tmp_path / "model")
+    train(PAIRS, folder, resume=True, steps=step_of(stored) + 1, progress=False)
+    after = Translator.load(folder)
+    assert step_of(folder) == step_of(stored) + 1 and after._limit == before._limit
+    assert [found[:3] for found in after.align(sentences)] == [found[:3] for found in before.align(sentences)]
+
+
+@pytest.mark.parametrize(
+    ("target", "tokenizer"), [("私は猫が好きです。", "char"), ("ねこ", "char"), ("แมว", "char"), ("A cat.", "13a")]
+)
+def test_the_targets_choose_the_tokeniser(target, tokenizer):
+    translator, pairs = Translator.load(STORED), [("Tom sees Anna.", target)]
+    assert f"tok:{tokenizer}" in evaluate(translator, pairs).bleu_signature
+    assert "tok:none" in evaluate(translator, pairs, tokenize="none").bleu_signature
+    with pytest.raises(ValueError, match="--tokenize must be one of"):
+        evaluate(translator, pairs, tokenize="flores200")
 
 
 def test_any_reference_of_a_source_counts():
@@ -97,7 +115,12 @@ def test_resuming_after_a_signal(tmp_path, stop):
     with subprocess.Popen([*command, "--save-every", "1"], env=child_environment(), stderr=subprocess.PIPE) as child:
         while child.poll() is None and not ((folder / "model.json").exists() and step_of(folder) > 2):
             time.sleep(0.01)
+        child.send_signal(signal.SIGSTOP)
+        for options in ({"resume": True}, {"overwrite": True}):
+            with pytest.raises(ValueError, match="another train is using it"):
+                train(PAIRS, folder, **RUN | options)
         child.send_signal(stop)
+        child.send_signal(signal.SIGCONT)
         assert b"Traceback" not in child.communicate()[1]
     assert 2 < step_of(folder) < 80
     train(PAIRS, folder, resume=True, progress=False, device="cpu")
@@ -134,9 +157,74 @@ def test_a_model_is_replaced_only_when_asked(tmp_path, unbroken):
 
 
 def test_divergence_keeps_the_last_good_checkpoint(tmp_path):
-    with pytest.raises(ValueError, match="diverged"):
+    with pytest.raises(ValueError, match=r"diverged.*--overwrite and a --learning-rate well below 1e\+38"):
         train(PAIRS, tmp_path, learning_rate=1e38, **RUN)
     assert all(tensor.isfinite().all() for tensor in weights(tmp_path).values())
+    train(PAIRS, tmp_path, learning_rate=0.01, overwrite=True, **RUN)
+    assert step_of(tmp_path) == RUN["steps"]
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.glob("[!.]*")}
+
+
+def test_overwrite_keeps_the_old_model_until_its_first_checkpoint(tmp_path, unbroken):
+    folder = shutil.copytree(unbroken, tmp_path / "model")
+    with mock.patch.object(Trainer, "step", side_effect=MemoryError), pytest.raises(MemoryError):
+        train(PAIRS[:50], folder, overwrite=True, **RUN)
+    with pytest.raises(ValueError, match="diverged"):
+        train(PAIRS[:50], folder, overwrite=True, learning_rate=1e38, **RUN)
+    assert contents(folder) == contents(unbroken)
+    train(PAIRS[:50], folder, overwrite=True, **RUN)
+    assert len((folder / "held_out.tsv").read_text("utf-8").splitlines()) == 2
+
+
+def test_resume_keeps_edits_to_the_held_out_pairs_and_restores_a_lost_file(tmp_path, unbroken):
+    folder = shutil.copytree(unbroken, tmp_path / "model")
+    (folder / "held_out.tsv").write_text("mine\ttoo\n")
+    train(PAIRS, folder, resume=True, **RUN | {"steps": 13})
+    assert (folder / "held_out.tsv").read_text() == "mine\ttoo\n"
+    (folder / "held_out.tsv").unlink()
+    train(PAIRS, folder, resume=True, **RUN | {"steps": 13})
+    assert contents(folder)["held_out.tsv"] == contents(unbroken)["held_out.tsv"]
+
+
+@pytest.mark.parametrize("lost", [["model.json"], ["model.json", "held_out.tsv"]])
+def test_resume_without_the_manifest_gives_advice_that_works(tmp_path, unbroken, lost):
+    folder = shutil.copytree(unbroken, tmp_path / "model", ignore=shutil.ignore_patterns(*lost))
+    before = contents(folder)
+    with pytest.raises(ValueError, match=r"no model\.json, so it cannot be resumed.*--overwrite"):
+        train(PAIRS, folder, resume=True, **RUN)
+    assert contents(folder) == before
+    train(PAIRS, folder, overwrite=True, **RUN)
+    assert_identical(folder, unbroken)
+
+
+def test_loading_while_saves_replace_the_weights(tmp_path, unbroken, monkeypatch):
+    folder, read, saves = shutil.copytree(unbroken, tmp_path / "model"), checkpoint.read_tensors, [2, 1]
+
+    def after_a_save(*arguments):
+        if saves:
+            train(PAIRS, folder, overwrite=True, **RUN | {"steps": saves.pop()})
+        return read(*arguments)
+
+    monkeypatch.setattr(checkpoint, "read_tensors", after_a_save)
+    assert Translator.load(folder).settings.steps == 2
+
+
+@pytest.mark.parametrize("size", ["hidden_size", "embedding_size"])
+def test_sizes_are_checked_before_a_network_is_built(tmp_path, monkeypatch, size):
+    folder = shutil.copytree(STORED, tmp_path / "model")
+    _edit_manifest(settings=checkpoint.read_manifest(folder)["settings"] | {size: 6000})(folder)
+    monkeypatch.setattr(translation, "Network", mock.Mock(side_effect=AssertionError))
+    with pytest.raises(ValueError, match=f"damaged.*{size} 6000"):
+        Translator.load(folder)
+
+
+def test_a_new_models_limit_covers_its_training_data(tmp_path):
+    train([*PAIRS, ("Tom", "汤" * 300)], tmp_path, held_out=0.0, **RUN | {"steps": 1})
+    assert Translator.load(tmp_path)._limit.for_source(2) > 300
+    assert Translator.load(STORED)._limit == Limit(10, 20, 401)
 
 
 def _edit_manifest(**changes):
@@ -156,7 +244,9 @@ def _flip_a_bit(folder):
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (_edit_manifest(format_version=2), "format version 2, and this release reads up to 1"),
+        (_edit_manifest(format_version=3), "format version 3, and this release reads up to 2"),
+        (_edit_manifest(format_version=2), "damaged.*limit"),
+        (_edit_manifest(source={"unit": "subword", "lowercase": True, "tokens": [], "subwords": "AAAA"}), "damaged"),
         (_edit_manifest(sha256={"weights": "../../x"}), "damaged: it has no SHA-256"),
         (_edit_manifest(settings=None), "model.json is damaged"),
         (_edit_manifest(target={"unit": "char", "lowercase": False, "tokens": []}), "damaged.*size mismatch"),

@@ -1,0 +1,114 @@
+"""Signs that a table of pairs is not what it was read as. Each gets a message that names the option to settle it."""
+
+import csv
+import json
+import re
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+
+from .lines import PathLike, name_lines
+
+_CSV_FIELD = re.compile(r'"(?:[^"]|"")*"')
+_MAX_CELL_LINES = 20
+_ID = re.compile(r"(?=\D*\d)[\w.:/#-]+|\w+://\S+", re.ASCII)
+_LANGUAGE_CODE = re.compile(r"[a-z]{2,3}([_-][a-z]{2,4})?", re.IGNORECASE)
+_COLUMN_NAME = re.compile(
+    r"(source|target|src|tgt|trg|input|output|text|sentence|translation|original|question|answer|from|to|column|col"
+    r"|english|chinese|mandarin|french|german|spanish|italian|portuguese|russian|japanese|korean|arabic|hindi"
+    r"|en|eng|zh|cn|cmn|zho|fr|fra|de|deu|es|spa|ru|rus|ja|jpn|英文|英语|中文|汉语|原文|译文)"
+    r"([ _-]?(text|sentence|language|\d))?",
+    re.IGNORECASE,
+)
+
+
+def refuse_json(path: PathLike, lines: Sequence[str]) -> None:
+    first = next((line.strip() for line in lines if line.strip()), "")
+    try:
+        is_json = first in ("[", "{") or (first.startswith(("[", "{")) and json.loads(first))
+    except (ValueError, RecursionError):
+        return
+    if is_json:
+        raise ValueError(f"{path} seems to be JSON; save its pairs with a tab between them, or as two aligned files")
+
+
+def refuse_header(path: PathLike, first: tuple[str, str]) -> None:
+    if all(_COLUMN_NAME.fullmatch(side) for side in first):
+        raise ValueError(f"{path} seems to start with a header, {first}; pass --header, or --no-header to keep it")
+
+
+def refuse_quoted_cells(path: PathLike, lines: Sequence[str]) -> None:
+    """A cell that holds a tab or a line break. A quotation over several lines leaves each with all its columns."""
+    for index, line in enumerate(lines):
+        if '"' not in line or not any(field[:1] == '"' and field.count('"') % 2 for field in line.split("\t")):
+            continue
+        reader = csv.reader(lines[index : index + _MAX_CELL_LINES], delimiter="\t", strict=True)
+        try:
+            width = len(next(reader))
+        except csv.Error:
+            continue
+        if width > 1 and any(part.count("\t") + 1 != width for part in lines[index : index + reader.line_num]):
+            raise ValueError(
+                f"{path}, line {index + 1}: a quoted cell seems to hold a tab or a line break; "
+                "pass --quoted, or --no-quoted if the quote marks are text"
+            )
+
+
+def refuse_quoted_fields(path: PathLike, fields: Sequence[str]) -> None:
+    """If a CSV writer could have made every quote mark, and had a reason to."""
+    wrapped = [field for field in fields if '"' in field]
+    if not wrapped or not all(_CSV_FIELD.fullmatch(field) for field in wrapped):
+        return
+    with_commas = [field for field in fields if "," in field]
+    if (
+        len(wrapped) == len(fields)
+        or any('""' in field for field in wrapped)
+        or (with_commas and all('"' in field for field in with_commas))
+    ):
+        raise ValueError(f"{path} seems to wrap fields in quote marks; pass --quoted, or --no-quoted if they are text")
+
+
+class Columns:
+    """Whether the first two columns are the pair, judged by the rows that gave one."""
+
+    def __init__(self) -> None:
+        self._lines_by_width: defaultdict[int, list[int]] = defaultdict(list)
+        self._widths_with_blanks: set[int] = set()
+        self._ids, self._codes = [0, 0], (Counter[str](), Counter[str]())
+        self._example: Sequence[str] = ()
+
+    def add(self, number: int, fields: Sequence[str]) -> None:
+        width = len(fields)
+        self._widths_with_blanks.add(width)
+        while not fields[width - 1].strip():
+            width -= 1
+        self._lines_by_width[width].append(number)
+        for column, field in enumerate(map(str.strip, fields[:2]) if width > 2 else ()):
+            if _ID.fullmatch(field):
+                self._ids[column] += 1
+            elif _LANGUAGE_CODE.fullmatch(field):
+                self._codes[column][field] += 1
+            else:
+                continue
+            self._example = self._example or fields
+
+    def refuse_labels(self, path: PathLike) -> None:
+        rows = sum(map(len, self._lines_by_width.values()))
+        for column, (ids, codes) in enumerate(zip(self._ids, self._codes, strict=True), 1):
+            has_codes = 2 * codes.total() > rows and 2 * len(codes) <= codes.total()  # short words do not repeat so
+            if 2 * ids > rows or has_codes:
+                shown = ", ".join(f"{at}: {field[:30]!r}" for at, field in enumerate(self._example[:8], 1))
+                raise ValueError(
+                    f"column {column} of {path} seems to hold {'language codes' if has_codes else 'ids'} ({shown}); "
+                    "name the source's and the target's columns with --columns, such as --columns 2,4"
+                )
+
+    def irregular(self) -> str | None:
+        by_width = self._lines_by_width
+        if len(by_width) < 2 or len(self._widths_with_blanks) < 2:
+            return None
+        usual = max(sorted(by_width), key=lambda width: len(by_width[width]))
+        others = sorted(number for width, numbers in by_width.items() if width != usual for number in numbers)
+        return (
+            f"most lines have {usual} columns and {len(others)} do not ({name_lines(others)}), so a sentence may have "
+            "been cut at a delimiter inside it; if the first two columns are right, pass --columns 1,2"
+        )

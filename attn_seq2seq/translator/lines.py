@@ -1,0 +1,55 @@
+"""Lines of text from files, and the sentences in them."""
+
+import gzip
+import os
+import unicodedata
+import zlib
+from collections.abc import Iterator, Sequence
+
+PathLike = str | os.PathLike[str]
+
+MAX_CHARACTERS = 400
+DEFAULT_ENCODING = "utf-8-sig"
+
+
+def read_lines(file: PathLike | int, encoding: str = DEFAULT_ENCODING) -> Iterator[str]:
+    """The lines of a file or descriptor as `wc -l` counts them, so one may hold a CR. With no LF, CRs end lines."""
+    name = "standard input" if isinstance(file, int) else os.fspath(file)
+    advice = f"{name} is not {encoding} text; name its encoding with --encoding, such as utf-16 or gbk"
+    try:
+        with (
+            gzip.open(name, "rt", encoding=encoding, newline="\n")
+            if name.lower().endswith(".gz")
+            else open(file, encoding=encoding, newline="\n", closefd=not isinstance(file, int))
+        ) as lines:
+            for index, line in enumerate(lines):
+                if "\0" in line:
+                    raise ValueError(f"{advice} (it holds NUL characters)")
+                line = line.replace("\ufeff", "")  # joined files leave a BOM in the middle
+                if index == 0 and not line.endswith("\n"):
+                    yield from line.removesuffix("\r").split("\r")
+                else:
+                    yield line.rstrip("\r\n")
+    except UnicodeError as error:
+        raise ValueError(advice) from error
+    except LookupError as error:
+        raise ValueError(f"--encoding: {error}") from error
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        raise ValueError(f"{name} is not a whole gzip file: {error}") from error
+
+
+def tidy(sentence: str) -> str | None:
+    """The sentence, composed and stripped; None if it is too long."""
+    sentence = sentence.strip()
+    if len(sentence) > 4 * MAX_CHARACTERS:  # composing cannot shrink it enough, so spend no time on it
+        return None
+    sentence = unicodedata.normalize("NFC", sentence)
+    return sentence if len(sentence) <= MAX_CHARACTERS else None
+
+
+def on_one_line(text: str) -> str:
+    return text.replace("\r", " ").replace("\n", " ")
+
+
+def name_lines(numbers: Sequence[int]) -> str:
+    return f"line {', '.join(map(str, numbers[:5]))}{', ...' * (len(numbers) > 5)}"
