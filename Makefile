@@ -1,22 +1,29 @@
 PYTHON ?= python3
 VENV ?= .venv
-BIN := $(VENV)/bin
+BIN = $(VENV)/bin
+PYTEST = $(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal
 unexport PYTHONDONTWRITEBYTECODE  # or every process that a test starts would compile torch's sources again
 UV := .tools/bin/uv
 # `accelerate` is tested on these. Their pins clash with ours, so they come without their dependencies.
 LIBRARIES := torchaudio==2.11.* speechbrain==1.1.* joeynmt==2.3.*
 
-.PHONY: demo test test-oldest lint bench gpu
+.PHONY: demo test test-rig test-oldest lint bench gpu
 
 demo: $(VENV)/.runtime
 	$(BIN)/attn-seq2seq demo
 
 test: $(VENV)/.dev
-	$(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal $(ARGS)
+	$(PYTEST) -m 'not rig' $(ARGS)
 
-# The kernel tests on the oldest supported pair: torch 2.11, which brings Triton 3.6.
+test-rig: $(VENV)/.dev
+	$(PYTEST) -m rig $(ARGS)
+
+# The oldest supported pair, torch 2.11 and Triton 3.6: its kernels, then the rest as if Numba were absent.
+test-oldest: VENV := .venv-oldest
 test-oldest:
-	$(MAKE) test VENV=.venv-oldest PINS='torch==2.11.* triton==3.6.*' ARGS='-m kernels $(ARGS)'
+	$(MAKE) $(VENV)/.dev VENV=$(VENV) PINS='torch==2.11.* triton==3.6.*'
+	$(PYTEST) -m 'kernels or numba' $(ARGS)
+	$(PYTEST) -p without_numba -m 'not kernels' tests/attention tests/accelerate $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check

@@ -87,10 +87,9 @@ def _read_table(
     source, target = (0, 1) if columns is None else _indices(columns)
     if quoted is None and delimiter != "\t":
         quoted = True
-    lines = [part for line in read_lines(path, encoding) for part in line.split("\r")]
-    doubts.refuse_json(path, lines)
+    lines = doubts.refusing_json(path, (part for line in read_lines(path, encoding) for part in line.split("\r")))
     if quoted is None:
-        doubts.refuse_quoted_cells(path, lines)
+        lines = doubts.refusing_quoted_cells(path, lines)
     found, layout = _Found(), doubts.Columns()
     rows = _csv_rows(path, lines, delimiter) if quoted else enumerate((line.split(delimiter) for line in lines), 1)
     for number, fields in rows:
@@ -146,7 +145,10 @@ def _read_aligned(path: PathLike, target_path: PathLike, encoding: str) -> _Foun
     """A CR ends a line if the other file has a line end to match it."""
     sides = [list(read_lines(file, encoding)) for file in (path, target_path)]
     counts, found, strays = [len(lines) for lines in sides], _Found(), []
-    if counts[0] != counts[1]:
+    for lines in sides:  # editors leave blank lines at the end
+        while len(lines) > min(counts) and not lines[-1].strip():
+            lines.pop()
+    if len(sides[0]) != len(sides[1]):
         sides = [[part for line in lines for part in line.split("\r")] for lines in sides]
     if len(sides[0]) != len(sides[1]):
         raise ValueError(f"{path} has {counts[0]} lines and {target_path} has {counts[1]}, so they are not aligned")

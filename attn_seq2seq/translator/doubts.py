@@ -1,10 +1,11 @@
 """Signs that a table of pairs is not what it was read as. Each gets a message that names the option to settle it."""
 
 import csv
+import itertools
 import json
 import re
-from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections import Counter, defaultdict, deque
+from collections.abc import Iterator, Sequence
 
 from .lines import PathLike, name_lines
 
@@ -21,14 +22,23 @@ _COLUMN_NAME = re.compile(
 )
 
 
-def refuse_json(path: PathLike, lines: Sequence[str]) -> None:
-    first = next((line.strip() for line in lines if line.strip()), "")
+def refusing_json(path: PathLike, lines: Iterator[str]) -> Iterator[str]:
+    for line in lines:
+        if _is_json(line.strip()):
+            raise ValueError(
+                f"{path} seems to be JSON; save its pairs with a tab between them, or as two aligned files"
+            )
+        yield line
+        if line.strip():
+            break
+    yield from lines
+
+
+def _is_json(line: str) -> bool:
     try:
-        is_json = first in ("[", "{") or (first.startswith(("[", "{")) and json.loads(first))
+        return line in ("[", "{") or (line.startswith(("[", "{")) and bool(json.loads(line)))
     except (ValueError, RecursionError):
-        return
-    if is_json:
-        raise ValueError(f"{path} seems to be JSON; save its pairs with a tab between them, or as two aligned files")
+        return False
 
 
 def refuse_header(path: PathLike, first: tuple[str, str]) -> None:
@@ -36,21 +46,30 @@ def refuse_header(path: PathLike, first: tuple[str, str]) -> None:
         raise ValueError(f"{path} seems to start with a header, {first}; pass --header, or --no-header to keep it")
 
 
-def refuse_quoted_cells(path: PathLike, lines: Sequence[str]) -> None:
-    """A cell that holds a tab or a line break. A quotation over several lines leaves each with all its columns."""
-    for index, line in enumerate(lines):
-        if '"' not in line or not any(field[:1] == '"' and field.count('"') % 2 for field in line.split("\t")):
-            continue
-        reader = csv.reader(lines[index : index + _MAX_CELL_LINES], delimiter="\t", strict=True)
-        try:
-            width = len(next(reader))
-        except csv.Error:
-            continue
-        if width > 1 and any(part.count("\t") + 1 != width for part in lines[index : index + reader.line_num]):
+def refusing_quoted_cells(path: PathLike, lines: Iterator[str]) -> Iterator[str]:
+    ahead = deque(itertools.islice(lines, _MAX_CELL_LINES))
+    for number in itertools.count(1):
+        if not ahead:
+            return
+        if '"' in ahead[0] and _opens_a_cell(ahead):
             raise ValueError(
-                f"{path}, line {index + 1}: a quoted cell seems to hold a tab or a line break; "
+                f"{path}, line {number}: a quoted cell seems to hold a tab or a line break; "
                 "pass --quoted, or --no-quoted if the quote marks are text"
             )
+        yield ahead.popleft()
+        ahead.extend(itertools.islice(lines, 1))
+
+
+def _opens_a_cell(lines: deque[str]) -> bool:
+    """One that holds a tab or a line break. A quotation over several lines leaves each with all its columns."""
+    if not any(field[:1] == '"' and field.count('"') % 2 for field in lines[0].split("\t")):
+        return False
+    reader = csv.reader(lines, delimiter="\t", strict=True)
+    try:
+        width = len(next(reader))
+    except csv.Error:
+        return False
+    return width > 1 and any(line.count("\t") + 1 != width for line in itertools.islice(lines, reader.line_num))
 
 
 def refuse_quoted_fields(path: PathLike, fields: Sequence[str]) -> None:

@@ -1,12 +1,14 @@
 """`scores` and `weighted_sum`."""
 
+import re
+
 import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
 from attn_seq2seq import AttentionMemory
 from attn_seq2seq.ops import deferred
-from machine import DEVICE
+from machine import DEVICE, ROOT
 from oracle import DTYPES, SCORES, assert_as_reference, mask, ours, random_mask, tensors, through_halves
 
 every_score = pytest.mark.parametrize("score", SCORES)
@@ -151,3 +153,20 @@ def test_checkpoints_and_second_derivatives(backend, score):
 def test_bad_weights(weights, message):
     with pytest.raises((TypeError, ValueError), match=message):
         AttentionMemory(torch.ones(2, 5, 8)).weighted_sum(weights)
+
+
+def test_the_api_pages_examples(backend):
+    page, shown = (ROOT / "docs" / "api.md").read_text("utf-8"), {"torch": torch}
+    exec(re.search(r"### Between.*?```python\n(.*?)```", page, re.DOTALL)[1], shown)
+
+    def program(make, t):
+        memory, at_first = t.memory(make, lengths=[5, 3]), torch.eye(1, 5).to(t.keys)
+        outputs = [*shown["sigmoid_attention"](memory, t.query), *shown["forward_attention"](memory, t.query, at_first)]
+        assert outputs[-1][:, :2].all() and not outputs[-1][:, 2:].any()
+        return *outputs, *shown["attention_with_dropout"](memory, t.query, training=False)
+
+    assert_as_reference(program, tensors("tanh"), backend)
+    leaves = tensors("dot", 4, 30).leaves()
+    context, weights = shown["attention_with_dropout"](leaves.memory(ours(backend)), leaves.query, training=True)
+    assert not weights.all()
+    torch.testing.assert_close(context, torch.einsum("bs,bsk->bk", weights, leaves.keys))

@@ -219,6 +219,7 @@ def test_aligned_files_never_shift(aligned):
         assert aligned("a\n\n\nc\n", "A\nB\n\nC\n") == [("a", "A"), ("c", "C")]
     with pytest.warns(UserWarning, match=r"carriage return .*line 1, 3"):
         assert aligned("a\rz\nb\nc\n", "A\nB\nC\rZ\n") == [("a z", "A"), ("b", "B"), ("c", "C Z")]
+    assert aligned("a\n\n \n", "A") == [("a", "A")]
     with pytest.raises(ValueError, match=r"has 3 lines and .*targets has 2"):
         aligned("a\nb\nc\n", "A\nB\n")
 
