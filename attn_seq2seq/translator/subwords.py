@@ -8,7 +8,7 @@ from typing import Self
 
 from sentencepiece import SentencePieceProcessor, SentencePieceTrainer
 
-_MERGES = 4000
+_MERGES = 8000
 _RESERVED = re.compile("[\0\t\n\r\u2585]")  # SentencePiece does not learn from text that holds one
 
 
