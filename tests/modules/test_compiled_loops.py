@@ -3,7 +3,6 @@
 import pytest
 import torch
 from functorch.compile import make_boxed_func
-from plain_models import assert_same, with_gradients
 from torch._dynamo.backends.common import aot_autograd
 from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
@@ -12,6 +11,7 @@ from attn_seq2seq import Additive, AttentionMemory, Dot
 from attn_seq2seq.nn import GRUStep
 from machine import DEVICE, running_kernels
 from oracle import SCORES, assert_as_reference, tensors
+from plain_models import assert_same, with_gradients
 
 pytestmark = pytest.mark.kernels
 

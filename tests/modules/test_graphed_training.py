@@ -7,9 +7,9 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from plain_models import assert_same, with_gradients
 
 from machine import DEVICE, ROOT
+from plain_models import assert_same, with_gradients
 
 
 @pytest.fixture

@@ -4,13 +4,13 @@ import copy
 
 import pytest
 import torch
-from plain_models import HIDDEN, VOCABULARY, assert_same, decoder_inputs, make_decoder, plain_decoder, with_gradients
 from torch import distributed, nn
 from torch.nn.utils import parametrizations, prune
 
 from attn_seq2seq import AttentionEncoderDecoder
 from attn_seq2seq.nn import GRUStep
 from machine import DEVICE
+from plain_models import HIDDEN, VOCABULARY, assert_same, decoder_inputs, make_decoder, plain_decoder, with_gradients
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(weight_norm|quantiz).*")
 

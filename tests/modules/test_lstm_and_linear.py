@@ -2,7 +2,6 @@ import copy
 
 import pytest
 import torch
-from plain_models import assert_same, with_gradients
 from torch import nn
 from torch.nn.utils import prune
 from torch.utils.checkpoint import checkpoint
@@ -11,6 +10,7 @@ from attn_seq2seq.nn import LinearStep, LSTMStep
 from attn_seq2seq.ops import deferred
 from machine import DEVICE, Ops
 from oracle import DTYPES, error
+from plain_models import assert_same, with_gradients
 
 
 def run(step, inputs, *state):

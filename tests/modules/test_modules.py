@@ -5,6 +5,11 @@ import pickle
 
 import pytest
 import torch
+from torch import nn
+
+from attn_seq2seq import AttentionEncoderDecoder, demo
+from attn_seq2seq.nn import AttentionDecoder, DotAttention
+from machine import DEVICE, running_kernels
 from plain_models import (
     HIDDEN,
     KINDS,
@@ -17,11 +22,6 @@ from plain_models import (
     textbook_loop,
     with_gradients,
 )
-from torch import nn
-
-from attn_seq2seq import AttentionEncoderDecoder, demo
-from attn_seq2seq.nn import AttentionDecoder, DotAttention
-from machine import DEVICE, running_kernels
 
 
 @pytest.mark.parametrize("kind", KINDS)

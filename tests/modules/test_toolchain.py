@@ -4,7 +4,6 @@ import copy
 
 import pytest
 import torch
-from plain_models import KINDS, assert_same, decoder_inputs, make_decoder, plain_decoder, textbook_loop, with_gradients
 from torch import distributed, nn
 from torch._dynamo.testing import CompileCounterWithBackend
 
@@ -13,6 +12,7 @@ from attn_seq2seq.nn import LinearStep, LSTMStep
 from attn_seq2seq_kernels.interface import Options, Source, Step
 from machine import DEVICE, running_kernels
 from oracle import SCORES, OracleMemory, assert_as_reference, one_step, ours, tensors
+from plain_models import KINDS, assert_same, decoder_inputs, make_decoder, plain_decoder, textbook_loop, with_gradients
 
 OPS = torch.ops.attn_seq2seq
 every_score = pytest.mark.parametrize("score", SCORES)
