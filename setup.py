@@ -18,7 +18,7 @@ TEST = [*TRANSLATOR, *BENCH, "hypothesis", "onnx", "onnxruntime", "onnxscript", 
 setup(
     name="attn-seq2seq",
     version="0.1.0",
-    description="Fused Triton attention for recurrent decoders",
+    description="Fused attention and cells for recurrent decoders, on GPUs and CPUs",
     long_description=(Path(__file__).parent / "README.md").read_text(encoding="utf-8"),
     long_description_content_type="text/markdown",
     python_requires=">=3.11",

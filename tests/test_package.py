@@ -77,8 +77,18 @@ def test_a_wheel_runs_outside_the_checkout(tmp_path):
     assert done.returncode == 1 and "pip install '.[translator]'" in done.stderr
 
 
+def readme_examples():
+    return re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text("utf-8"), re.DOTALL)
+
+
+def test_the_readmes_one_line_changes_a_model():
+    model = torch.nn.ModuleDict({"cell": torch.nn.GRUCell(8, 8)})
+    exec(readme_examples()[0], {"model": model})
+    assert type(model.cell) is not torch.nn.GRUCell and isinstance(model.cell, torch.nn.GRUCell)
+
+
 def test_the_readmes_before_and_after_agree():
-    before, after = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text("utf-8"), re.DOTALL)[:2]
+    _, before, after = readme_examples()
     given = {
         "torch": torch,
         "encoded": torch.randn(2, 5, 8),
