@@ -39,7 +39,9 @@ class HiddenLayer:
         self._keys = source.keys.detach().unsqueeze(1)
         self._vector = source.vector.detach() * self._gain
         self._slope = self._vector * self._gain  # d score / d query, over `_to_derivative`
-        self._weight: Any = None if source.feature_weight is None else source.feature_weight.detach().T * self._gain
+        self._weight: Any = None
+        if source.feature_weight is not None:
+            self._weight = source.feature_weight.detach().T.contiguous() * self._gain
         self._feature_slope: Any = None
         self._budget = _CPU_BLOCK_ELEMENTS if source.keys.is_cpu else _GPU_BLOCK_ELEMENTS
 
@@ -94,17 +96,26 @@ class HiddenLayer:
     def step_gradients(self, step: Step, grad_scores: Tensor, need_features: bool) -> tuple[Tensor, Tensor | None]:
         """The gradients of the query and the features."""
         query, grads = self._with_gain(step.query), grad_scores.unsqueeze(-1)
-        grad_query, grad_features = torch.zeros_like(query), None
-        if need_features and step.features is not None:
-            grad_features = query.new_empty(step.features.shape)
-            if self._feature_slope is None:
-                self._feature_slope = (self._weight * self._vector).T
-        for block in self._blocks(step.query.shape[1]):
-            derivative = self._to_derivative(self._compute(query, step.features, block))
-            _cut_sources(grad_query, block).add_(_cut(grads, block).mT @ derivative)
-            if grad_features is not None:
-                torch.mul(derivative @ self._feature_slope, _cut(grads, block), out=_cut(grad_features, block))
-        return grad_query.squeeze(2).mul_(self._slope), grad_features
+        need_features = need_features and step.features is not None
+        if need_features and self._feature_slope is None:
+            self._feature_slope = (self._weight * self._vector).T.contiguous()
+
+        def of_block(block: Block) -> tuple[Tensor, Any]:
+            derivative, own = self._to_derivative(self._compute(query, step.features, block)), _cut(grads, block)
+            return own.mT @ derivative, (derivative @ self._feature_slope) * own if need_features else None
+
+        blocks = self._blocks(step.query.shape[1])
+        if blocks == [None]:
+            grad_query, grad_features = of_block(None)
+        else:
+            grad_query = torch.zeros_like(query)
+            grad_features = query.new_empty(*grads.shape[:3], len(self._weight)) if need_features else None
+            for block in blocks:
+                for_query, for_features = of_block(block)
+                _cut_sources(grad_query, block).add_(for_query)
+                if need_features:
+                    _cut(grad_features, block).copy_(for_features)
+        return grad_query.squeeze(2) * self._slope, grad_features
 
     def shared_gradients(self, parts: FactorParts) -> AdditiveGradients:
         query, grads = self._with_gain(parts.query), parts.grad_scores.unsqueeze(-1)
