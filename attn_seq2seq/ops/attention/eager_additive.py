@@ -113,7 +113,7 @@ class HiddenLayer:
             for block in blocks:
                 for_query, for_features = of_block(block)
                 _cut_sources(grad_query, block).add_(for_query)
-                if need_features:
+                if grad_features is not None:
                     _cut(grad_features, block).copy_(for_features)
         return grad_query.squeeze(2) * self._slope, grad_features
 

@@ -71,7 +71,7 @@ def thin_forward(first_task: int, last_task: int, pointer: Any) -> None:
 
 @Kernel
 def thin_backward(first_task: int, last_task: int, pointer: Any) -> None:
-    """result (tasks, inputs / LANES, rows, LANES) += given (outputs / 4, rows, 4) @ weight, from each quarter at once."""
+    """result (tasks, inputs / LANES, rows, LANES) += given (outputs / 4, rows, 4) @ weight, an output per quarter."""
     given = read_arguments(pointer)
     rows, groups, inputs = given.rows, given.outputs // 4, given.inputs
     quarter = groups * inputs
