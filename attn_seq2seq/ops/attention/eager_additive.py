@@ -139,7 +139,7 @@ class HiddenLayer:
                     sums.add_(derivative.mul_(own_grads).sum(1, keepdim=True))
             torch.mul(sums, self._slope, out=_cut(grad_keys, block))
         if self._gain == 2:  # dScores sum to zero only up to rounding, which would bias every column alike
-            grad_vector.mul_(2).sub_(parts.grad_scores.sum())
+            grad_vector.mul_(2).sub_(parts.grad_scores.sum(dtype=torch.float64))
         grad_feature_weight = None if grad_weight is None else (grad_weight * self._slope).T.contiguous()
         return AdditiveGradients(grad_keys.squeeze(1), grad_vector, grad_feature_weight)
 
