@@ -5,6 +5,7 @@ import os
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+from hypothesis.internal.conjecture import providers
 
 from attn_seq2seq.ops import backends
 from attn_seq2seq.ops.attention import eager, eager_additive, memory, prepared
@@ -13,6 +14,8 @@ from machine import HAS_GPU, HAS_NUMBA, HAS_TRITON, running_kernels
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
 settings.load_profile("seeded")
+# Hypothesis also draws the constants of whichever modules are imported, so its examples would follow the tests' order.
+providers.is_local_module_file = lambda path: False
 os.environ.pop(backends.ENVIRONMENT_VARIABLE, None)
 torch.set_num_threads(1)
 torch.backends.cudnn.allow_tf32 = False  # not the per-operator settings, after which torch.export raises

@@ -226,6 +226,18 @@ def test_beams_may_share_features(backend):
     assert_as_reference(one_step(), inputs, backend)
 
 
+class _RepeatFirst(torch.autograd.Function):
+    """A stride of 0 whose gradient is left unsummed: the tolerance is per element, and a sum can hide errors."""
+
+    @staticmethod
+    def forward(ctx, tensor):
+        return tensor[:1].expand_as(tensor)
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad
+
+
 def _relaid(tensor, how):
     """The same values in another layout; "expanded" repeats the first source instead."""
     if tensor is None or how == "contiguous":
@@ -237,7 +249,7 @@ def _relaid(tensor, how):
         return torch.stack((tensor, tensor), -1)[..., 1]
     if how == "misaligned":
         return torch.cat((tensor.new_zeros(1), tensor.flatten()))[1:].view(tensor.shape)
-    return tensor[:1].expand_as(tensor)
+    return _RepeatFirst.apply(tensor)
 
 
 _LAYOUTS = st.sampled_from(["contiguous", "reversed axes", "sliced", "misaligned", "expanded"])
