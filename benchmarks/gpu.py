@@ -91,6 +91,7 @@ def main() -> int:
     options = parser.parse_args()
     import torch
 
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it, and so would our stages
     passed = run_stages(stages(), options.out.resolve(), 60 * options.minutes, torch.cuda.is_available())
     print(f"Logs and reports are in {options.out}")
     return 0 if passed else 1

@@ -1,6 +1,7 @@
 """One suite for every machine: the kernels run on a GPU if there is one, and in Triton's interpreter if not."""
 
 import os
+import signal
 
 import pytest
 import torch
@@ -17,6 +18,7 @@ settings.load_profile("seeded")
 # Hypothesis also draws the constants of whichever modules are imported, so its examples would follow the tests' order.
 providers.is_local_module_file = lambda path: False
 os.environ.pop(backends.ENVIRONMENT_VARIABLE, None)
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it, and so would its children
 torch.set_num_threads(1)
 torch.backends.cudnn.allow_tf32 = False  # not the per-operator settings, after which torch.export raises
 
