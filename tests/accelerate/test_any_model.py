@@ -263,7 +263,7 @@ def test_copies_and_pickles_stay_accelerated(tmp_path):
         assert type(copied.lstm) is type(fast.lstm) and kept.requires_grad
         assert_alike(train_once, plain, copied)
     (tmp_path / "cell").write_bytes(pickle.dumps(fast.output.cpu()))
-    code = "import pickle, torch; print(pickle.load(open('cell', 'rb'))(torch.ones(1, 8)).grad_fn.name())"
+    code = "import pickle, torch; out = pickle.load(open('cell', 'rb'))(torch.ones(1, 8)); print(out.grad_fn.name())"
     shown = subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, env=child_environment(), text=True)
     assert shown.strip() == "LinearNodeBackward"
 

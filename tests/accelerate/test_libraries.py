@@ -15,6 +15,7 @@ from torch.utils.checkpoint import checkpoint
 from twins import assert_alike, loss_of, trained, twins
 
 from attn_seq2seq import AttentionMemory, accelerate
+from attn_seq2seq.ops.attention import eager_additive
 from benchmarks import libraries
 from machine import DEVICE, Ops
 
@@ -91,7 +92,9 @@ def test_training_twice_then_inference(backend, name, attended):
 
 
 @every_decoder
-def test_the_gradient_of_the_encoders_outputs_is_written_once(name):
+def test_the_gradient_of_the_encoders_outputs_is_written_once(name, monkeypatch):
+    monkeypatch.setattr(eager_additive, "_CPU_BLOCK_ELEMENTS", 3000)  # or a block of hidden units has the same size
+
     def writes(steps):
         model, inputs, run = build(name, source=1001, steps=steps)
         accelerate(model)
