@@ -68,5 +68,5 @@ def _attention_inputs(entry: Entry) -> tuple[Any, ...]:
         entry.random(width, feature_width, spread=0.2) if location else None,
         [entry.random(batch, width, spread=1 if additive else width**-0.5) for _ in steps],
         [entry.random(batch, source, feature_width) if location else None for _ in steps],
-        [entry.random(batch, value_width, leaf=False) for _ in steps],
+        [entry.random(batch, value_width if additive else width, leaf=False) for _ in steps],
     )

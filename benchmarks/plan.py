@@ -12,7 +12,7 @@ class Shape(NamedTuple):
     batch: int
     source: int
     key_width: int
-    value_width: int  # the dot score takes its keys as values, so there it equals key_width
+    value_width: int  # unused by the dot score, whose keys are its values
     steps: int
     features: int = 32  # for the location score
     heads: int = 8  # for the scope "heads", which splits the widths among them
@@ -155,7 +155,7 @@ QUICK = [
     *(Work("loop", score, _SMALL, True, compiled=False) for score in ("additive", "location")),
     Work("decoder", "location", _SMALL, True, compiled=False),
     Work("beam", "additive", _SMALL, False, compiled=False),
-    *(work._replace(shape=_SMALL._replace(value_width=128), compiled=False) for work in _PIECES[:4]),
+    *(work._replace(shape=_SMALL, compiled=False) for work in _PIECES[:4]),
     Work("model", "dot", TEXTBOOK, True, compiled=False),
     *_HOST,
     _TRANSLATOR,
