@@ -77,25 +77,16 @@ class Options(NamedTuple):
     part: str = "attend"  # or a half of that: "scores", which come in place of the weights, or "sum"
 
 
-class Results(NamedTuple):
-    """Tensors, or their shapes; None for what a part does not give."""
+# Every step makes these three, and a named tuple costs the host about as much as allocating a tensor.
+Results = tuple[Any, Any, Any]  # context, weights, and what is saved for backward; None for what a part does not give
+Upstream = tuple[Tensor | None, Tensor | None]  # the gradients of the context and of the weights
+StepGradients = tuple[Tensor, Tensor | None, Tensor]  # the query's, the features', and factors in fp32 or better
 
+
+class ResultShapes(NamedTuple):
     context: Any
     weights: Any
-    saved: Any  # for the same backend's backward step
-
-
-class Upstream(NamedTuple):
-    """The gradients of a step's results."""
-
-    context: Tensor | None
-    weights: Tensor | None
-
-
-class StepGradients(NamedTuple):
-    query: Tensor
-    features: Tensor | None
-    factors: Tensor  # see `factor_shape`; in fp32 or better
+    saved: Any
 
 
 class AdditiveGradients(NamedTuple):
@@ -113,14 +104,14 @@ def source_for(source: Source, part: str) -> Source:
     return source
 
 
-def result_shapes(source: Source, query: Tensor, options: Options) -> Results:
+def result_shapes(source: Source, query: Tensor, options: Options) -> ResultShapes:
     """As the kernels give them. The scores save a copy of themselves, and the sum nothing."""
     leading, (source_length, value_width) = query.shape[:-1], source.summed.shape[-2:]
     context, weights = (*leading, value_width), (*leading, source_length)
     if options.part != "attend":
-        return Results(None, weights, weights) if options.part == "scores" else Results(context, None, None)
+        return ResultShapes(None, weights, weights) if options.part == "scores" else ResultShapes(context, None, None)
     saved = (*leading, saved_row(source_length, value_width).width)
-    return Results(context, None if options.weights_dtype is None else weights, saved)
+    return ResultShapes(context, None if options.weights_dtype is None else weights, saved)
 
 
 def factor_shape(source: Source, query: Tensor, part: str) -> tuple[int, ...]:

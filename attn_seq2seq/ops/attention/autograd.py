@@ -52,16 +52,14 @@ def remember(ctx: Any, call: Call, source: Source, step: Step, saved: Tensor | N
 
 def step_gradients(ctx: Any, collector: Any, upstream: Upstream, need_features: bool) -> tuple[Any, Any, Any]:
     """The gradients of the query and the features, and the factors that the rest was added to."""
-    if upstream.context is None and upstream.weights is None:
+    grad_context, grad_weights = upstream
+    if grad_context is None and grad_weights is None:
         return None, None, None
     saved, query, features, keep_mask, *source = ctx.saved_tensors
     factors = AttentionFactors(source) if collector is None else factors_of(collector, AttentionFactors, source)
     step = Step(query, features, keep_mask)
-    found = factors.add(ctx.call, step, saved, upstream, need_features)
-    if found is None:
-        grad_query, grad_features = factors.add_by_formula(ctx.call, step, upstream)
-        return grad_query, grad_features, factors
-    return found.query, found.features, factors
+    grad_query, grad_features = factors.add(ctx.call, step, saved, upstream, need_features)
+    return grad_query, grad_features, factors
 
 
 def whole_gradients(ctx: Any, upstream: Upstream, needs: Gradients) -> Gradients:
@@ -86,7 +84,7 @@ class AttentionStep(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *upstream: Any) -> tuple[Tensor | None, ...]:
         _, _, need_features, _ = ctx.needs_input_grad
-        query, features, _ = step_gradients(ctx, ctx.collector, Upstream(*upstream), need_features)
+        query, features, _ = step_gradients(ctx, ctx.collector, upstream, need_features)
         return None, query, features, None
 
 
@@ -97,5 +95,5 @@ class WholeAttentionStep(AttentionStep):
     def backward(ctx: Any, *upstream: Any) -> tuple[Tensor | None, ...]:
         _, need_query, need_features, *need_shared = ctx.needs_input_grad
         needs = Gradients(need_query, need_features, SharedGradients(*need_shared))
-        found = whole_gradients(ctx, Upstream(*upstream), needs)
+        found = whole_gradients(ctx, upstream, needs)
         return None, found.query, found.features, *found.shared

@@ -81,7 +81,7 @@ def attend(*flat: Any) -> tuple[Tensor, ...]:
 @attend.register_fake  # type: ignore[untyped-decorator]
 def _(*flat: Any) -> tuple[Tensor, ...]:
     _, options, source, (query, *_) = _unpack(flat)
-    dtypes = Results(options.context_dtype, options.weights_dtype, torch.float32)
+    dtypes = options.context_dtype, options.weights_dtype, torch.float32
     pairs = zip(result_shapes(source, query, options), dtypes, strict=True)
     return _filled(tuple(None if shape is None else query.new_empty(shape, dtype=dtype) for shape, dtype in pairs))
 
@@ -90,8 +90,7 @@ def _(*flat: Any) -> tuple[Tensor, ...]:
 def attend_backward(*flat: Any) -> tuple[Tensor, ...]:
     given = _unpack(flat)
     *step, saved, grad_context, grad_weights, need_features = given.rest
-    upstream = Upstream(grad_context, grad_weights)
-    return _filled(given.load().backward(Step(*step), saved, upstream, need_features))
+    return _filled(given.load().backward(Step(*step), saved, (grad_context, grad_weights), need_features))
 
 
 @attend_backward.register_fake  # type: ignore[untyped-decorator]
@@ -100,7 +99,7 @@ def _(*flat: Any) -> tuple[Tensor, ...]:
     shape = factor_shape(source, query, options.part)
     grad_features = features.new_empty(features.shape) if need_features else None
     factors = query.new_empty(shape, dtype=torch.float32)
-    return _filled(StepGradients(query.new_empty(query.shape), grad_features, factors))
+    return _filled((query.new_empty(query.shape), grad_features, factors))
 
 
 @_operator("additive_gradients", "Tensor factors")  # type: ignore[untyped-decorator]
@@ -132,11 +131,11 @@ class Compiled:
 
     def forward(self, step: Step, slot: Tensor | None = None) -> Results:
         context, weights, saved = attend(*self._leading, *step, slot)
-        return Results(None if self._part == "scores" else context, weights if self._has_weights else None, saved)
+        return None if self._part == "scores" else context, weights if self._has_weights else None, saved
 
     def backward(self, step: Step, saved: Any, upstream: Upstream, need_features: bool) -> StepGradients:
         query, features, factors = attend_backward(*self._leading, *step, saved, *upstream, bool(need_features))
-        return StepGradients(query, features if need_features else None, factors)
+        return query, features if need_features else None, factors
 
     def additive_gradients(self, factors: Tensor) -> AdditiveGradients:
         keys, vector, feature_weight = additive_gradients(*self._leading, factors)
@@ -145,7 +144,7 @@ class Compiled:
 
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tensor]) -> None:
     backend, options, source, (*step, slot) = _unpack(inputs)
-    saved = Results(*output).saved
+    _, _, saved = output
     ctx.mark_non_differentiable(saved)
     remember(ctx, Call(Compiled, backend, options), source, Step(*step), None if options.part == "sum" else saved)
     ctx.collector = collector_of(slot)
@@ -155,7 +154,7 @@ def _gradients(ctx: Any, grad_context: Tensor | None, grad_weights: Tensor | Non
     needs = dict(zip(_ATTEND_ARGUMENTS, ctx.needs_input_grad, strict=True))
     options = ctx.call.options
     grad_weights = None if options.weights_dtype is None else grad_weights
-    upstream = Upstream(None if options.part == "scores" else grad_context, grad_weights)
+    upstream = None if options.part == "scores" else grad_context, grad_weights
     if ctx.collector is None:
         shared = SharedGradients(*(needs[name] for name in SharedGradients._fields))
         query, features, shared = whole_gradients(ctx, upstream, Gradients(needs["query"], needs["features"], shared))

@@ -70,10 +70,10 @@ class Attend:
             context = context.squeeze(1).detach() if options.save else context.squeeze(1)
         context = cast(context, options.context_dtype)
         if options.weights_dtype is None:
-            return Results(context, None, saved)
+            return context, None, saved
         # Backward keeps weights of its own, so that the caller may edit the result in place.
         weights = cast(weights.squeeze(1) if single else weights, options.weights_dtype)
-        return Results(context, weights.clone() if options.save else weights, saved)
+        return context, weights.clone() if options.save else weights, saved
 
     def backward(self, step: Step, saved: Any, upstream: Upstream, need_features: bool) -> StepGradients:
         single = step.query.dim() == 2
@@ -87,10 +87,10 @@ class Attend:
             grad_weights = None if grad_weights is None else torch.where(keep, grad_weights, 0.0)
             step = step._replace(features=reference.zero_padding(step.features, keep))
         with without_autocast(step.query.device.type):
-            found = self._backward(step, keep, saved, Upstream(grad_context, grad_weights), need_features)
+            query, features, factors = self._backward(step, keep, saved, (grad_context, grad_weights), need_features)
         if not single:
-            return found
-        return StepGradients(found.query[:, 0], None if found.features is None else found.features[:, 0], found.factors)
+            return query, features, factors
+        return query[:, 0], None if features is None else features[:, 0], factors
 
     def additive_gradients(self, factors: Tensor) -> AdditiveGradients:
         return eager_additive.shared_gradients(self._source, self._options.score, factors)
@@ -106,10 +106,10 @@ class Attend:
             weights = self._masked_scores(step, keep).softmax(-1)
             context = torch.bmm(weights, source.summed)
             if keep is None or is_finite(context):
-                return Results(context, weights, weights)
+                return context, weights, weights
         source = self._without_padding(step, keep)
         weights = reference.masked_softmax(self._scores(source, step), keep)
-        return Results(torch.bmm(weights, source.summed), weights, weights)
+        return torch.bmm(weights, source.summed), weights, weights
 
     def _masked_scores(self, step: Step, keep: Tensor | None) -> Tensor:
         if self._offsets is not None and keep is self._keep:
@@ -126,12 +126,12 @@ class Attend:
     ) -> StepGradients:
         source = self._source
         weights = step.query.new_zeros(*step.query.shape[:2], source.keys.shape[1]) if saved is None else saved
-        grad_context = upstream.context
+        grad_context, grad_weights = upstream
         if grad_context is None:
             grad_context = weights.new_zeros(*weights.shape[:2], source.summed.shape[2])
 
         def attempt(source: Source) -> StepGradients:
-            grad_scores = self._grad_scores(source, weights, grad_context, upstream.weights)
+            grad_scores = self._grad_scores(source, weights, grad_context, grad_weights)
             if self._options.scale != 1:
                 grad_scores = grad_scores * self._options.scale
             if source.vector is None:
@@ -140,12 +140,12 @@ class Attend:
             else:
                 grad_query, grad_features = self._layer(source).step_gradients(step, grad_scores, need_features)
             factors = join_factors(FactorParts(step.query, grad_scores, grad_context, weights, step.features))
-            return StepGradients(grad_query, grad_features, factors)
+            return grad_query, grad_features, factors
 
         if keep is None or may_look(source.keys):
-            found = attempt(source)
-            if keep is None or is_finite(found.query):
-                return found
+            grad_query, grad_features, factors = attempt(source)
+            if keep is None or is_finite(grad_query):
+                return grad_query, grad_features, factors
         return attempt(self._without_padding(step, keep))
 
     def _grad_scores(self, source: Source, weights: Tensor, grad_context: Tensor, grad_weights: Any) -> Tensor:

@@ -44,7 +44,7 @@ class _Scores(eager.Attend):
         scores = self._scores(self._source, step)
         if self._shift is not None:
             scores = scores.add(self._shift, alpha=self._options.scale)
-        return Results(None, scores if keep is None else torch.where(keep, scores, eager.NEGATIVE_INFINITY), None)
+        return None, scores if keep is None else torch.where(keep, scores, eager.NEGATIVE_INFINITY), None
 
     def _grad_scores(self, source: Source, weights: Tensor, grad_context: Tensor, grad_weights: Any) -> Any:
         return grad_weights
@@ -56,15 +56,18 @@ class _Sum(eager.Attend):
         context = torch.bmm(weights, self._source.summed)
         if keep is not None and eager.may_look(context) and not eager.is_finite(context):
             context = torch.bmm(weights, self._without_padding(step, keep).summed)
-        return Results(context, None, None)
+        return context, None, None
 
-    def _backward(self, step: Step, keep: Tensor | None, saved: Any, upstream: Any, _: bool) -> StepGradients:
+    def _backward(
+        self, step: Step, keep: Tensor | None, saved: Any, upstream: Any, need_features: bool
+    ) -> StepGradients:
         weights = step.weights
-        grad_weights = torch.bmm(upstream.context, self._columns)
+        grad_context, _ = upstream
+        grad_weights = torch.bmm(grad_context, self._columns)
         if keep is not None:
             weights = torch.where(keep, weights, 0.0)
             grad_weights = torch.where(keep, grad_weights, 0.0)
-        return StepGradients(grad_weights, None, torch.cat((upstream.context, weights), -1))
+        return grad_weights, None, torch.cat((grad_context, weights), -1)
 
 
 class _PerHead:
@@ -74,14 +77,17 @@ class _PerHead:
         self._heads = [load(head_of_source(source, head), options) for head in range(source.keys.shape[1])]
 
     def forward(self, step: Step) -> Results:
-        return Results(*stack_heads([own.forward(head_of_step(step, head)) for head, own in enumerate(self._heads)]))
+        found = [own.forward(head_of_step(step, head)) for head, own in enumerate(self._heads)]
+        context, weights, saved = stack_heads(found)
+        return context, weights, saved
 
     def backward(self, step: Step, saved: Any, upstream: Upstream, need_features: bool) -> StepGradients:
         found = []
         for head, own in enumerate(self._heads):
-            own_saved, *grads = (None if tensor is None else tensor[:, head] for tensor in (saved, *upstream))
-            found.append(own.backward(head_of_step(step, head), own_saved, Upstream(*grads), need_features))
-        return StepGradients(*stack_heads(found))
+            own_saved, context, weights = (None if tensor is None else tensor[:, head] for tensor in (saved, *upstream))
+            found.append(own.backward(head_of_step(step, head), own_saved, (context, weights), need_features))
+        query, features, factors = stack_heads(found)
+        return query, features, factors
 
     def additive_gradients(self, factors: Tensor) -> AdditiveGradients:
         found = [own.additive_gradients(factors[:, head]) for head, own in enumerate(self._heads)]
@@ -102,12 +108,13 @@ class Substitute:
         # Only its shape is needed: the backward step that follows is the substitute's too, and recomputes.
         shape = result_shapes(self._source, step.query, self._options).saved
         saved = None if shape is None else step.query.new_full(shape, math.nan, dtype=torch.float32)
-        return Results(context, weights, saved)
+        return context, weights, saved
 
     def backward(self, step: Step, saved: Any, upstream: Upstream, need_features: bool) -> StepGradients:
-        found = self._eager.backward(step, self._eager.forward(step).saved, upstream, need_features)
-        features = None if step.features is None else cast(found.features, step.features.dtype)
-        return StepGradients(cast(found.query, step.query.dtype), features, found.factors)
+        _, _, recomputed = self._eager.forward(step)
+        query, features, factors = self._eager.backward(step, recomputed, upstream, need_features)
+        features = None if step.features is None else cast(features, step.features.dtype)
+        return cast(query, step.query.dtype), features, factors
 
     def additive_gradients(self, factors: Tensor) -> AdditiveGradients:
         found = self._eager.additive_gradients(factors)

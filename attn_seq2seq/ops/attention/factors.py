@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from attn_seq2seq_kernels.interface import Backend, Options, Source, Step, StepGradients, Upstream
+from attn_seq2seq_kernels.interface import Backend, Options, Source, Step, Upstream
 from attn_seq2seq_kernels.rows import stack_halves, summed_half
 
 from .. import compat, gate
@@ -67,21 +67,21 @@ class AttentionFactors:
         self._backends: dict[Call, Backend] = {}  # they hold addresses, which are good while the stamp is
         self._precedents: dict[Call, gate.Precedent] = {}
         self._steps: dict[str, list[tuple[Call, Tensor]]] = {"attend": [], "scores": [], "sum": []}
-        self._formed = SharedGradients()  # the sum of what `add_by_formula` has found
+        self._formed = SharedGradients()  # the sum of what `_add_by_formula` has found
 
-    def add(self, call: Call, step: Step, saved: Any, upstream: Upstream, need_features: bool) -> StepGradients | None:
-        """None if the gate refuses the step."""
+    def add(self, call: Call, step: Step, saved: Any, upstream: Upstream, need_features: bool) -> tuple[Any, Any]:
+        """Gives the query's and the features' gradients."""
         tensors = [tensor for tensor in (*step, saved, *upstream) if tensor is not None]
         precedent = self._precedents.get(call)  # the modes stay as they are for a whole pass
         is_as_before = precedent is not None and precedent.covers(tensors) and self._stamp.holds()
         if not (is_as_before or compat.is_compiling_autograd() or self._admits_step(call, (*step, saved), tensors)):
-            return None
+            return self._add_by_formula(call, step, upstream)
         backend = self._backends.get(call)
         if backend is None:
             backend = self._backends[call] = call.load(self.source)
-        found = backend.backward(step, saved, upstream, need_features)
-        self._steps[call.options.part].append((call, found.factors))
-        return found
+        grad_query, grad_features, factors = backend.backward(step, saved, upstream, need_features)
+        self._steps[call.options.part].append((call, factors))
+        return grad_query, grad_features
 
     def _admits_step(self, call: Call, saved: Sequence[Any], tensors: Sequence[Tensor]) -> bool:
         if not gate.admits_backward(self._device, *tensors) or gate.forms(saved) != call.step_forms:
@@ -101,8 +101,8 @@ class AttentionFactors:
             self._stamp = gate.Stamp(tensor for tensor in self.source if tensor is not None)
         return gate.forms(self.source) == call.source_forms
 
-    def add_by_formula(self, call: Call, step: Step, upstream: Upstream) -> tuple[Tensor | None, Tensor | None]:
-        """For a step that the gate refuses. Gives the query's and the features' gradients."""
+    def _add_by_formula(self, call: Call, step: Step, upstream: Upstream) -> tuple[Tensor | None, Tensor | None]:
+        """For a step that the gate refuses."""
 
         def attention(query: Tensor, features: Tensor | None, *shared: Any) -> Sequence[Any]:
             source = call.attended(self.source.replace(**SharedGradients(*shared)._asdict()))

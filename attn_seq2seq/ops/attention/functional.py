@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attn_seq2seq_kernels.interface import Step, Upstream
+from attn_seq2seq_kernels.interface import Step
 
 from .. import gate
 from .arguments import Lengths, keys_and_values
@@ -95,7 +95,7 @@ class FusedAttention(torch.autograd.Function):
     def backward(ctx: Any, *upstream: Any) -> tuple[Tensor | None, ...]:
         need_query, need_keys, need_values, *others = ctx.needs_input_grad
         needs = Gradients(need_query, False, SharedGradients(need_keys, need_values and ctx.has_values))
-        found = whole_gradients(ctx, Upstream(*upstream), needs)
+        found = whole_gradients(ctx, upstream, needs)
         results: list[Tensor | None] = [None] * (3 + len(others))
         for position, grad in zip(ctx.positions, (found.query, found.shared.keys, found.shared.values), strict=True):
             if grad is not None:

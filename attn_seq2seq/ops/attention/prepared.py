@@ -134,8 +134,8 @@ class Prepared:
             return self._by_formula(step, options, rows)
         source, slots = self.for_backend(name)
         slot = None if rows else slots.take(options.part)
-        results = Compiled(name, attended(source, rows), options).forward(step, slot)
-        return self.as_given(results.context, results.weights)
+        context, weights, _ = Compiled(name, attended(source, rows), options).forward(step, slot)
+        return self.as_given(context, weights)
 
 
 def attended(source: Source, rows: Rows) -> Source:

@@ -131,7 +131,7 @@ class Attention:
         if options.context_dtype != torch.float32:
             context = _dense(context, options.context_dtype)
             weights = _dense(weights, options.weights_dtype)
-        return Results(context, weights, saved)
+        return context, weights, saved
 
     def backward(self, step: Step, saved: Any, upstream: Upstream, need_features: bool) -> StepGradients:
         query = step.query
@@ -140,11 +140,11 @@ class Attention:
         factors = like.new_empty(size=factor_shape(self._source, query, self._options.part))
         grad_query = like.new_empty(size=query.shape)
         grad_features = like.new_empty(size=features.shape) if need_features and features is not None else None
-        given = (_dense(saved), _dense(upstream.context), _dense(upstream.weights))
+        given = [_dense(tensor) for tensor in (saved, *upstream)]
         self._launch(self._backward_kernel, step, *given, factors, grad_query, grad_features)
         if features is not None:
             grad_features = _dense(grad_features, features.dtype)
-        return StepGradients(_dense(grad_query, query.dtype), grad_features, factors)
+        return _dense(grad_query, query.dtype), grad_features, factors
 
     def additive_gradients(self, factors: Tensor) -> AdditiveGradients:
         sizes = self._shared

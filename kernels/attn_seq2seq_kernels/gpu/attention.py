@@ -69,7 +69,7 @@ class Attention:
         main(*self._shared, self._source.bias, *step, context, weights, saved, partials)
         if merge:
             merge(self._source.lengths, context, weights, saved, partials)
-        return Results(context, weights, saved)
+        return context, weights, saved
 
     def backward(self, step: Step, saved: Any, upstream: Upstream, need_features: bool) -> StepGradients:
         # Less than `plan` looks at: autograd fixes the gradients' shapes and dtypes, and none need be aligned.
@@ -93,7 +93,7 @@ class Attention:
         main(*self._shared, query, step.features, *upstream, saved, factors, grad_query, grad_features, partials)
         if merge:
             merge(step.features, self._source.lengths, saved, factors, grad_query, grad_features, partials)
-        return StepGradients(grad_query, grad_features, factors)
+        return grad_query, grad_features, factors
 
     def additive_gradients(self, factors: Tensor) -> AdditiveGradients:
         source = self._source
@@ -175,7 +175,8 @@ def _plan_backward(
     heads = source.has_heads
     merge = None
     masked = source.keep_mask is not None or step.keep_mask is not None
-    scalars += (*strides_of(upstream.context, 1, heads), *strides_of(upstream.weights, 1, heads), masked)
+    grad_context, grad_weights = upstream
+    scalars += (*strides_of(grad_context, 1, heads), *strides_of(grad_weights, 1, heads), masked)
     if tile.splits > 1 and options.part == "attend":
         bound, programs = tiles.choose_for_merge(tile.splits, width)
         merge_scalars = (*sizes, tile.splits, options.scale, *strides_of(step.features, 2, heads), bound, spec)
