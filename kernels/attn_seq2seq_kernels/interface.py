@@ -135,7 +135,7 @@ class Backend(Protocol):
     """Attention on one kind of processor, made from (a source, the options) and, for kernels, an `allocation.Allocate`.
 
     Every `forward` of one instance gets a step of the same shapes, strides and dtypes, so it may plan once. Its
-    `backward` steps have the same shapes too, but hooks may have changed the rest.
+    `backward` steps have the same shapes and dtypes too, but any strides.
     """
 
     def forward(self, step: Step) -> Results: ...

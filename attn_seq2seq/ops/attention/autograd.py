@@ -56,7 +56,10 @@ def step_gradients(ctx: Any, collector: Any, upstream: Upstream, need_features: 
     if grad_context is None and grad_weights is None:
         return None, None, None
     saved, query, features, keep_mask, *source = ctx.saved_tensors
-    factors = AttentionFactors(source) if collector is None else factors_of(collector, AttentionFactors, source)
+    if collector is None:
+        factors = AttentionFactors(source, is_for_one_step=True)
+    else:
+        factors = factors_of(collector, AttentionFactors, source)
     step = Step(query, features, keep_mask)
     grad_query, grad_features = factors.add(ctx.call, step, saved, upstream, need_features)
     return grad_query, grad_features, factors

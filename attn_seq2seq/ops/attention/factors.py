@@ -60,8 +60,9 @@ class AttentionFactors:
     Its source is the one that the first of them got back from autograd: checked for edits, and through any hooks.
     """
 
-    def __init__(self, saved: Sequence[Any]) -> None:
+    def __init__(self, saved: Sequence[Any], is_for_one_step: bool = False) -> None:
         self.source = Source(*saved)
+        self._is_for_one_step = is_for_one_step
         self._device = self.source.keys.device
         self._stamp: Any = None  # a `gate.Stamp`, once there is a backend
         self._backends: dict[Call, Backend] = {}  # they hold addresses, which are good while the stamp is
@@ -88,7 +89,7 @@ class AttentionFactors:
             return False
         if not self._admits_source(call):
             return False
-        if call in self._backends:  # not at a first step, which may be the only one
+        if not self._is_for_one_step:
             self._precedents[call] = gate.Precedent(tensors)
         return True
 

@@ -23,7 +23,7 @@ from . import tiles
 from .additive_gradients import additive_gradients
 from .backward import attention_backward, attention_backward_merge
 from .forward import attention_forward, attention_forward_merge
-from .launch import SMALL_KERNEL, Launch, Site, describe, plan
+from .launch import SMALL_KERNEL, Launch, Site, plan
 from .spec import Spec, aligned_strides, specialise
 
 
@@ -72,12 +72,13 @@ class Attention:
         return context, weights, saved
 
     def backward(self, step: Step, saved: Any, upstream: Upstream, need_features: bool) -> StepGradients:
-        # Less than `plan` looks at: autograd fixes the gradients' shapes and dtypes, and none need be aligned.
+        # Less than `plan` looks at: only strides differ between steps, and none of these need be aligned.
         query = step.query
+        features = step.features
         grad_context, grad_weights = upstream
         last_layouts, chosen = self._backward
         layouts = (
-            query.shape, query.stride(), query.dtype, step.features is None or describe(step), need_features,
+            query.stride(), features is None or features.stride(), need_features,
             grad_context is None or grad_context.stride(), grad_weights is None or grad_weights.stride(),
         )  # fmt: skip
         if layouts != last_layouts:
@@ -90,9 +91,9 @@ class Attention:
         grad_features = None if for_features is None else allocate(*for_features)
         partials = None if for_partials is None else allocate(*for_partials)
         saved = None if saved is None else saved.contiguous()
-        main(*self._shared, query, step.features, *upstream, saved, factors, grad_query, grad_features, partials)
+        main(*self._shared, query, features, *upstream, saved, factors, grad_query, grad_features, partials)
         if merge:
-            merge(step.features, self._source.lengths, saved, factors, grad_query, grad_features, partials)
+            merge(features, self._source.lengths, saved, factors, grad_query, grad_features, partials)
         return grad_query, grad_features, factors
 
     def additive_gradients(self, factors: Tensor) -> AdditiveGradients:
