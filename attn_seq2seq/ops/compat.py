@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from torch.autograd import forward_ad
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+Node = TypeVar("Node", bound=type[torch.autograd.Function])
 MISSING: list[str] = []
 
 
@@ -66,6 +67,19 @@ def is_gradient_watched(tensor: Tensor) -> bool:
 def has_saved_tensor_hooks() -> bool:
     """As in a checkpointed step, both times that it runs."""
     return _saved_tensor_hooks(False) is not None
+
+
+_FunctionBase = _find("torch:_C._FunctionBase")
+_has_backward_classes = _find("torch:autograd.Function._backward_cls") is not None
+
+
+def without_wrappers(node: Node) -> Node:
+    """For a Function that never runs under a transform. Torch's Python around it adds to each step's host time."""
+    if _FunctionBase is not None and _has_backward_classes:
+        function: Any = node
+        function.apply = vars(_FunctionBase)["apply"]
+        function._backward_cls.apply = function.backward
+    return node
 
 
 # Transforms and modes.

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from attn_seq2seq_kernels.interface import Source, Step, Upstream
 
+from ..compat import without_wrappers
 from ..deferred import Slots, factors_of
 from ..modes import without_autocast
 from .factors import AttentionFactors, Call, SharedGradients, differentiable
@@ -74,6 +75,7 @@ def whole_gradients(ctx: Any, upstream: Upstream, needs: Gradients) -> Gradients
         return Gradients(query, features, factors.finish(needs.shared))
 
 
+@without_wrappers
 class AttentionStep(torch.autograd.Function):
     """It takes (bound, step, collector), the query, the features and a slot. Every input costs host time."""
 
@@ -91,6 +93,7 @@ class AttentionStep(torch.autograd.Function):
         return None, query, features, None
 
 
+@without_wrappers
 class WholeAttentionStep(AttentionStep):
     """In place of a slot, it takes the tensors of `SharedGradients`."""
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from .. import gate
+from .. import compat, gate
 from ..deferred import Loop, PerLoop, Slots, collector_of, factors_of, join
 from .affine import own_copy
 
@@ -24,6 +24,7 @@ class EmbeddingFactors(list[tuple[Tensor, Tensor]]):
         return (backward(join(grads, 0), join(tokens, 0), self._words, padding_idx=-1, scale_grad_by_freq=False),)
 
 
+@compat.without_wrappers
 class EmbeddingNode(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tokens: Tensor, weight: Tensor, slot: Tensor | None, padding: int | None) -> Tensor:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from .. import gate
+from .. import compat, gate
 from ..deferred import Loop, PerLoop, collector_of, factors_of
 from ..modes import cast, without_autocast
 from .affine import affine, input_gradient, map_gradients, own_copy, thin_kernels
@@ -49,6 +49,7 @@ def _gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     return grad_rows, None, None, None
 
 
+@compat.without_wrappers
 class LinearNode(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, rows: Tensor, weight: Tensor, bias: Any, slot: Any, thin: Any, leading: torch.Size) -> Any:

@@ -87,6 +87,7 @@ _STATE_START = len(_Inputs._fields)
 _WEIGHT_COUNT = len(Weights._fields)
 
 
+@compat.without_wrappers
 class CellStep(torch.autograd.Function):
     """After the cell's kernels, it takes `_Inputs` and the state.
 
