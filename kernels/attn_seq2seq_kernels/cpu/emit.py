@@ -55,6 +55,11 @@ def prefetch(builder: Any, pointer: Any, index: Any, level: int) -> None:
     _call(builder, "llvm.prefetch.p0", ir.VoidType(), place, _INT(0), _INT(4 - level), _INT(1))
 
 
+def opaque(builder: Any, pointer: Any) -> Any:
+    """The same pointer, in a register of its own. LLVM would otherwise derive it from its neighbour inside a loop."""
+    return builder.asm(ir.FunctionType(pointer.type, [pointer.type]), "", "=r,0", [pointer], side_effect=False)
+
+
 def totals(builder: Any, vectors: list[Any]) -> list[Any]:
     """The sum of each vector's lanes. Each round folds two vectors into one, so no lane of an addition is wasted."""
     count = len(vectors)

@@ -130,7 +130,8 @@ def _backward_grouping(rows: int, inputs: int) -> tuple[int, bool, bool]:
     """(the most rows of the weight in a group, whether they are spread, whether its strips are packed)"""
     if not _SMALL_CACHES:
         spread = rows <= _VERY_FEW_ROWS
-        return _STREAMS if spread else min(4 * rows, _LARGEST_GROUP), spread, False
+        fitting = max(_SMALL_GROUP // max(inputs, 1), _LARGEST_GROUP // 2)
+        return _STREAMS if spread else min(fitting, 4 * rows, _LARGEST_GROUP), spread, False
     if rows >= _PACKS_FROM_ROWS:
         return _LARGEST_GROUP, False, True
     return max(min(_SMALL_GROUP // max(inputs, 1), 8 * rows, 32), 8), False, False

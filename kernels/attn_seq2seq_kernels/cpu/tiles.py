@@ -130,34 +130,58 @@ def _dot_tile(builder: Any, tile: _Tile, rows: int) -> None:
             builder.store(builder.fadd(base, next(totals)), _element(builder, tile.result, _INDEX(row), column))
 
 
+def _strip(
+    builder: Any, tile: _Tile, rows: int, starts: list[Any], prefetched: int, mask: Any = None, unrolled: int = 1
+) -> None:
+    """Lanes run along the columns, where all but `left` must be contiguous. A step takes a row of `right`.
+
+    Each `unrolled` steps prefetch so many floats, and `inner` must be a multiple of that.
+    """
+    lefts = [emit.opaque(builder, _row(builder, tile.left, _INDEX(row))) for row in range(rows)]
+    sums = _new_sums(builder, rows, len(starts))
+
+    def step(at: Any) -> None:
+        def left(row: int) -> Any:
+            factor = builder.load(builder.gep(lefts[row], [builder.mul(at, tile.left.column_stride)]))
+            return emit.spread(builder, factor, REGISTER)
+
+        def right(column: int) -> Any:
+            return emit.load(builder, _row(builder, tile.right, at), starts[column], REGISTER, mask)
+
+        _add_products(builder, sums, left, right)
+
+    with cgutils.for_range_slice(builder, _INDEX(0), tile.inner, _INDEX(unrolled)) as (first, _):
+        for later in range(unrolled):
+            step(builder.add(first, _INDEX(later)))
+        _prefetch(builder, tile.ahead, first, prefetched)
+    for row in range(rows):
+        base = _row(builder, tile.base, _INDEX(row))
+        target = _row(builder, tile.result, _INDEX(row))
+        for total, start in zip(sums[row], starts, strict=True):
+            updated = builder.fadd(emit.load(builder, base, start, REGISTER, mask), builder.load(total))
+            emit.store(builder, target, start, updated, mask)
+
+
+def _whole_strip(builder: Any, tile: _Tile, rows: int, columns: int) -> None:
+    """A prefetch costs as much as a load. So where several bands share the work of prefetching, a step makes one."""
+    starts = [_INDEX(start) for start in range(0, columns, REGISTER)]
+    if tile.ahead is None or rows < OUTER_ROWS:
+        _strip(builder, tile, rows, starts, columns)
+        return
+    with builder.if_else(builder.icmp_signed("<", tile.ahead.pace, _INDEX(columns))) as (shared, alone):
+        with shared:
+            _strip(builder, tile, rows, starts, _CACHE_LINE)
+        with alone:
+            _strip(builder, tile, rows, starts, columns)
+
+
 def _outer_tile(builder: Any, tile: _Tile, rows: int, most_columns: int) -> None:
-    """Lanes run along the columns, where all but `left` must be contiguous. A step takes a row of `right`."""
-
-    def strip(starts: list[Any], mask: Any) -> None:
-        sums = _new_sums(builder, rows, len(starts))
-        with cgutils.for_range(builder, tile.inner) as loop:
-
-            def left(row: int) -> Any:
-                factor = builder.load(_element(builder, tile.left, _INDEX(row), loop.index))
-                return emit.spread(builder, factor, REGISTER)
-
-            def right(column: int) -> Any:
-                return emit.load(builder, _row(builder, tile.right, loop.index), starts[column], REGISTER, mask)
-
-            _add_products(builder, sums, left, right)
-            _prefetch(builder, tile.ahead, loop.index, most_columns)
-        for row in range(rows):
-            base = _row(builder, tile.base, _INDEX(row))
-            target = _row(builder, tile.result, _INDEX(row))
-            for total, start in zip(sums[row], starts, strict=True):
-                updated = builder.fadd(emit.load(builder, base, start, REGISTER, mask), builder.load(total))
-                emit.store(builder, target, start, updated, mask)
-
     with builder.if_else(builder.icmp_signed(">=", tile.columns, _INDEX(most_columns)), likely=True) as (whole, part):
         with whole:
-            strip([_INDEX(start) for start in range(0, most_columns, REGISTER)], None)
+            _whole_strip(builder, tile, rows, most_columns)
         with part, cgutils.for_range_slice(builder, _INDEX(0), tile.columns, _INDEX(REGISTER)) as (start, _):
-            strip([start], emit.lanes_below(builder, builder.sub(tile.columns, start), REGISTER))
+            mask = emit.lanes_below(builder, builder.sub(tile.columns, start), REGISTER)
+            _strip(builder, tile, rows, [start], most_columns, mask)
 
 
 def _define(write_tile: Callable[[Any, _Tile, int], None], row_counts: Sequence[int]) -> Any:
