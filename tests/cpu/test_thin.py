@@ -14,7 +14,7 @@ from machine import child_environment
 
 pytest.importorskip("numba")
 
-from attn_seq2seq_kernels.cpu import launch, processor, thin
+from attn_seq2seq_kernels.cpu import launch, panels, processor, thin
 
 pytestmark = [pytest.mark.numba, pytest.mark.skipif(not processor.HAS_AVX2, reason="it is used on x86 alone")]
 
@@ -63,12 +63,46 @@ def test_every_edge_of_a_tile(threads, poisoned_buffers, monkeypatch, count, out
         assert torch.equal(thin.backward(grad, weight), grad @ weight)
 
 
-@pytest.mark.parametrize("rows", [3, 13])
+@pytest.mark.parametrize("count", [1, 3])
+@pytest.mark.parametrize(("outputs", "inputs"), [(72, 16), (73, 18), (96, 256), (389, 526)])
+def test_every_edge_of_a_panel(threads, poisoned_buffers, launched, monkeypatch, count, outputs, inputs):
+    threads(count)
+    monkeypatch.setattr(launch, "_WORK_PER_TASK", 1)
+    weight = before_a_protected_page(whole_numbers(outputs, inputs))
+    bias = before_a_protected_page(whole_numbers(outputs))
+    for rows in (28, 31, 32, 57, 64):
+        x = before_a_protected_page(whole_numbers(rows, inputs))
+        assert torch.equal(thin.forward(x, weight), x @ weight.T)
+        assert torch.equal(thin.forward(x, weight, bias), x @ weight.T + bias)
+    assert launched == {panels.panel_forward}
+
+
+@pytest.mark.parametrize(
+    ("rows", "outputs", "inputs", "count"),
+    [
+        (0, 48, 16, 1),
+        (27, 48, 16, 1),
+        (32, 15, 16, 1),
+        (32, 47, 16, 3),
+        (32, 48, 6, 1),
+        (32, 48, 17, 1),
+        (64, 48, 2050, 1),
+    ],
+)
+def test_sizes_that_panels_do_not_suit(threads, launched, monkeypatch, rows, outputs, inputs, count):
+    threads(count)
+    monkeypatch.setattr(launch, "_WORK_PER_TASK", 1)
+    x, weight = whole_numbers(rows, inputs), whole_numbers(outputs, inputs)
+    assert torch.equal(thin.forward(x, weight), x @ weight.T)
+    assert launched == {thin.thin_forward}
+
+
+@pytest.mark.parametrize("rows", [3, 13, 30])
 @pytest.mark.parametrize("poison", [torch.nan, torch.inf])
 @pytest.mark.parametrize("where", ["rows", "weight"])
 @pytest.mark.parametrize("index", [(0, 0), (1, 0), (-1, -1)])
 def test_what_is_not_finite_shows_as_in_a_matmul(rows, poison, where, index):
-    given = {"rows": whole_numbers(rows, 53), "weight": whole_numbers(53, 53)}
+    given = {"rows": whole_numbers(rows, 54), "weight": whole_numbers(54, 54)}
     given[where][index] = poison
     x, weight = given.values()
     torch.testing.assert_close(thin.forward(x, weight), (x[:, None] * weight).sum(2), equal_nan=True)
@@ -133,7 +167,8 @@ def test_a_linear_step(threads, poisoned_buffers, launched, rows, sizes, count, 
         return result, inferred, for_x, torch.autograd.grad(result, [*linear.parameters()], upstream)
 
     torch.testing.assert_close(outcome(LinearStep(linear)), outcome(linear))
-    assert launched == ({thin.thin_forward, thin.thin_backward} if by_kernel else set())
+    forward = panels.panel_forward if rows in ((32,), (64,)) else thin.thin_forward
+    assert launched == ({forward, thin.thin_backward} if by_kernel else set())
 
 
 @pytest.mark.parametrize("kind", ["GRU", "LSTM"])

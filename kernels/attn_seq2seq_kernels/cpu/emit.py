@@ -60,6 +60,18 @@ def opaque(builder: Any, pointer: Any) -> Any:
     return builder.asm(ir.FunctionType(pointer.type, [pointer.type]), "", "=r,0", [pointer], side_effect=False)
 
 
+def transposed(builder: Any, vectors: list[Any]) -> list[Any]:
+    """Of a square. Each round interleaves the first half of its rows with the second."""
+    lanes = len(vectors)
+    half = lanes // 2
+    zipped = [lane + shift for lane in range(lanes) for shift in (0, lanes)]
+    picks = [ir.VectorType(_INT, lanes)(part) for part in (zipped[:lanes], zipped[lanes:])]
+    for _ in range(half.bit_length()):
+        pairs = zip(vectors[:half], vectors[half:], strict=True)
+        vectors = [builder.shuffle_vector(*pair, pick) for pair in pairs for pick in picks]
+    return vectors
+
+
 def totals(builder: Any, vectors: list[Any]) -> list[Any]:
     """The sum of each vector's lanes. Each round folds two vectors into one, so no lane of an addition is wasted."""
     count = len(vectors)

@@ -3,7 +3,8 @@
 A BLAS first copies the weight into panels, which pays only if many rows use them. These read it once, where it lies,
 a *group* of its rows at a time. Each *band* of the given rows meets that group in register tiles, while the next group
 is prefetched. With very few rows that reading is all the cost, and a core reads several streams that lie far apart
-faster than one, so there a group's rows are spread over the whole weight.
+faster than one, so there a group's rows are spread over the whole weight. Rows that fill whole registers go forward
+by `panels.py`.
 """
 
 import ctypes
@@ -14,6 +15,7 @@ import torch
 from torch import Tensor
 
 from ..interface import LARGE_WEIGHT, UNCACHED_WEIGHT
+from . import panels
 from .blocks import fill
 from .compiler import device_function
 from .launch import Kernel, count_tasks, record
@@ -197,7 +199,12 @@ def forward(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tenso
     tasks = count_tasks(outputs, outputs * width)
     bias_fields = _NO_BIAS if bias is None else (bias.data_ptr(), 1)
     tensors = weight.data_ptr(), *bias_fields, inputs.data_ptr(), result.data_ptr()
-    thin_forward(tasks, pack_arguments(math.prod(leading), outputs, width, tasks, *tensors))
+    rows = math.prod(leading)
+    if panels.suits(rows, outputs // tasks, width):
+        scratch = inputs.new_empty(tasks, panels.scratch_floats(rows, width))
+        panels.panel_forward(tasks, panels.pack_arguments(rows, outputs, width, tasks, *tensors, scratch.data_ptr()))
+    else:
+        thin_forward(tasks, pack_arguments(rows, outputs, width, tasks, *tensors))
     return result
 
 

@@ -23,6 +23,9 @@ DOT_COLUMNS = 6 if HAS_AVX512 else 3
 OUTER_ROWS = 8 if HAS_AVX512 else 4
 OUTER_COLUMNS = 3 * REGISTER
 MOST_PACKED_ROWS = 64
+PANEL_ROWS = 8 if HAS_AVX512 else 6
+PANEL_COLUMNS = 2 * REGISTER
+PANEL_STEPS = 2  # in each turn of its loop
 BAND = 4  # rows, which fit in either kind of tile on any processor
 BAND_COLUMNS = (4 if HAS_AVX512 else 3) * REGISTER  # of an outer tile of so few rows
 
@@ -184,6 +187,11 @@ def _outer_tile(builder: Any, tile: _Tile, rows: int, most_columns: int) -> None
             _strip(builder, tile, rows, [start], most_columns, mask)
 
 
+def _panel_tile(builder: Any, tile: _Tile, rows: int) -> None:
+    starts = [_INDEX(start) for start in range(0, PANEL_COLUMNS, REGISTER)]
+    _strip(builder, tile, rows, starts, PANEL_STEPS * rows, unrolled=PANEL_STEPS)
+
+
 def _define(write_tile: Callable[[Any, _Tile, int], None], row_counts: Sequence[int]) -> Any:
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
         *matrices, ahead, rows, columns, inner = values
@@ -222,8 +230,22 @@ def packed_strip(_: Any, start: Any, row_stride: Any, rows: Any) -> Any:
     return start(start, types.int64, types.int64), generate
 
 
+@intrinsic
+def transpose_square(_: Any, target: Any, source: Any) -> Any:
+    """`REGISTER` contiguous rows of as many floats."""
+
+    def generate(context: Any, builder: Any, _: Any, values: Any) -> None:
+        target, source = (Matrix(*cgutils.unpack_tuple(builder, matrix)) for matrix in values)
+        rows = [emit.load(builder, _row(builder, source, _INDEX(row)), _INDEX(0), REGISTER) for row in range(REGISTER)]
+        for row, vector in enumerate(emit.transposed(builder, rows)):
+            emit.store(builder, _row(builder, target, _INDEX(row)), _INDEX(0), vector)
+
+    return types.void(target, source), generate
+
+
 dot_tile = _define(_dot_tile, range(1, DOT_ROWS + 1))
 outer_tile = _define(partial(_outer_tile, most_columns=OUTER_COLUMNS), range(1, OUTER_ROWS + 1))
+panel_tile = _define(_panel_tile, [PANEL_ROWS])
 # For scratch memory, whose rows come in whole bands. These compile sooner.
 dot_band = _define(_dot_tile, [BAND])
 outer_band = _define(partial(_outer_tile, most_columns=BAND_COLUMNS), [BAND])
