@@ -63,7 +63,7 @@ def _may_be_thin(input: Any, width: int, elements: int) -> bool:
 
 def _is_thin(backend: str, rows: int, weight: Tensor) -> bool:
     thin = thin_kernels(backend, weight)
-    return thin is not None and thin.suits_rows(rows, weight) and autocast_dtype("cpu") is None
+    return thin is not None and rows in thin.row_counts(weight) and autocast_dtype("cpu") is None
 
 
 def _can_wait() -> bool:
@@ -106,11 +106,12 @@ def linear(backend: str, input: Tensor, weight: Tensor) -> Verdict:
         return Verdict.NO
     if place is _Place.GPU_IN_A_GRAPH:
         return Verdict.IN_A_LOOP
-    is_thin = _is_thin(backend, rows, weight)
-    if is_thin and weight.numel() >= _THIN_PAYS_FROM:
+    if inputs * outputs >= _THIN_PAYS_FROM and _is_thin(backend, rows, weight):
         return Verdict.YES
-    overhead = _DEFERS_A_THIN_LINEAR_FROM if is_thin else _DEFERS_A_LINEAR_FROM
-    return Verdict.IN_A_LOOP if _outweighs_its_factors(weight, factors, overhead) else Verdict.NO
+    if _outweighs_its_factors(weight, factors, _DEFERS_A_LINEAR_FROM):
+        return Verdict.IN_A_LOOP
+    pays_if_thin = _outweighs_its_factors(weight, factors, _DEFERS_A_THIN_LINEAR_FROM)
+    return Verdict.IN_A_LOOP if pays_if_thin and _is_thin(backend, rows, weight) else Verdict.NO
 
 
 def may_take_embedding(module: Any) -> bool:

@@ -29,7 +29,7 @@ class _Blas:
     """Stands in for the thin product once a kernel has failed."""
 
     suits = staticmethod(lambda rows, weight: False)
-    suits_rows = suits
+    row_counts = staticmethod(lambda weight: ())
     forward = staticmethod(functional.linear)
     backward = staticmethod(torch.matmul)
 
@@ -41,7 +41,9 @@ def thin_kernels(backend: str, *weights: Tensor | None) -> Any:
             continue
         name = backends.choose(backend, weight.device, weight.dtype)
         if backends.library_of(name) == "numba":
-            return backends.load_module(name, weight.device, "thin", _Blas)
+            thin = backends.load_module(name, weight.device, "thin", _Blas)
+            if thin.row_counts(weight):
+                return thin
     return None
 
 

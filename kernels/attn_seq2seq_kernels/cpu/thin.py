@@ -8,6 +8,7 @@ by `panels.py`.
 """
 
 import ctypes
+import functools
 import math
 from typing import Any, NamedTuple
 
@@ -45,12 +46,12 @@ class _Range(NamedTuple):
 
 
 # MKL does one row as fast as a cached weight can be read. On Intel's processors it does so for any weight, and for two
-# rows; and it is level at up to 15 if the weight stays in the second level of cache.
+# rows; and it is faster backward, on any number, if the weight stays in the second level of cache.
 _RANGES = (
     _Range(elements=1 << 19, inputs=256, rows=range(2 if IS_AMD else 3, 33)),
     _Range(elements=1 << 20, inputs=512, rows=range(2, 65)),
     _Range(elements=UNCACHED_WEIGHT, inputs=256, rows=range(1 if IS_AMD else 3, 33)),
-    _Range(elements=LARGE_WEIGHT, inputs=512, rows=range(2 if IS_AMD else 16, 33)),
+    _Range(elements=LARGE_WEIGHT, inputs=512, rows=range(2, 33) if IS_AMD else range(0)),
 )
 
 _VERY_FEW_ROWS = 4
@@ -177,17 +178,21 @@ def suits(rows: Tensor, weight: Tensor) -> bool:
     """Whether the kernels take these, and beat a BLAS on them. `rows` is the inputs, or the result's gradient."""
     if rows.dim() == 0 or rows.shape[-1] not in weight.shape or rows.dtype != torch.float32 or not rows.is_cpu:
         return False
-    return suits_rows(rows.shape[:-1].numel(), weight)
+    return rows.shape[:-1].numel() in row_counts(weight)
 
 
-def suits_rows(count: int, weight: Tensor) -> bool:
-    if not HAS_AVX2 or weight.dim() != 2:  # off x86, a BLAS may have a matrix unit
-        return False
-    outputs, inputs = weight.shape
-    for least_elements, least_inputs, counts in _RANGES:
-        if count in counts and outputs * inputs >= least_elements and inputs >= least_inputs:
-            return weight.dtype == torch.float32 and weight.is_contiguous()
-    return False
+def row_counts(weight: Tensor) -> frozenset[int]:
+    """For how many rows they would."""
+    is_readable = weight.dim() == 2 and weight.dtype == torch.float32 and weight.is_contiguous()
+    return _row_counts(*weight.shape) if is_readable else frozenset()
+
+
+@functools.cache
+def _row_counts(outputs: int, inputs: int) -> frozenset[int]:
+    if not HAS_AVX2:  # off x86, a BLAS may have a matrix unit
+        return frozenset()
+    ranges = [own.rows for own in _RANGES if outputs * inputs >= own.elements and inputs >= own.inputs]
+    return frozenset().union(*ranges)
 
 
 def forward(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
