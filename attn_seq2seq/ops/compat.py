@@ -174,8 +174,9 @@ _DIRECT_ALLOCATORS["cuda"] = _find("torch:_C._dynamo.guards._empty_strided_cuda"
 
 def allocator(device: torch.device) -> Callable[..., Tensor]:
     """A function of (shape, strides, dtype). It is torch's own if a mode wants a say, or among several GPUs."""
-    direct = _DIRECT_ALLOCATORS.get(device.type)
-    may_be_elsewhere = device.type == "cuda" and torch.cuda.device_count() > 1
+    device_type = device.type
+    direct = _DIRECT_ALLOCATORS.get(device_type)
+    may_be_elsewhere = device_type == "cuda" and torch.cuda.device_count() > 1
     if direct is None or may_be_elsewhere or count_dispatch_modes() or torch.are_deterministic_algorithms_enabled():
         return lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device=device)
     return direct  # type: ignore[no-any-return]

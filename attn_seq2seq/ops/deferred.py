@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 
 from . import compat, gate
-from .modes import autocast_dtype, in_backward, without_autocast
+from .modes import autocast_dtype, device_type_of, in_backward, without_autocast
 
 STEPS_PER_NODE = 32
 Prepared = TypeVar("Prepared")
@@ -69,7 +69,7 @@ def factors_of(node: Any, start: Callable[..., Factors], *arguments: Any) -> Any
 def _open(node: Any, like: Tensor) -> None:
     node.set_materialize_grads(False)
     node.passes = {}  # a weak reference to each pass's `_Waiting`
-    node.device_type = like.device.type
+    node.device_type = device_type_of(like)
 
 
 def _finish(node: Any, needs: Sequence[bool]) -> Sequence[Tensor | None]:
@@ -234,7 +234,7 @@ class PerLoop(Generic[Prepared]):
 
     def _locate(self) -> None:
         first = self._present[0]
-        self._autocast_type = None if first.dtype == torch.float64 else first.device.type
+        self._autocast_type = None if first.dtype == torch.float64 else device_type_of(first)
         self._gpu = first.device.index if first.is_cuda and torch.cuda.is_available() else None
 
     def _autocast(self) -> torch.dtype | None:

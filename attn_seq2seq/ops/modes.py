@@ -49,6 +49,11 @@ def can_read(tensor: Tensor) -> bool:
     return tensor.is_cpu and not gate.is_traced() and gate.is_ordinary(tensor)
 
 
+def device_type_of(tensor: Tensor) -> str:
+    """A tenth of the cost of `tensor.device.type`, which formats a new string."""
+    return "cpu" if tensor.is_cpu else "cuda" if tensor.is_cuda else tensor.device.type
+
+
 def autocast_dtype(device_type: str) -> torch.dtype | None:
     if device_type in ("cpu", "cuda") and not compat.any_autocast_is_on():  # a tenth of the cost of asking by name
         return None

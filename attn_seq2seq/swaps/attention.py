@@ -12,7 +12,7 @@ from torch.utils.hooks import unserializable_hook
 
 from ..nn.layers import is_plain
 from ..ops import compat, gate
-from ..ops.modes import CAST_BY_AUTOCAST, autocast_dtype
+from ..ops.modes import CAST_BY_AUTOCAST, autocast_dtype, device_type_of
 from . import pays
 from .base import Swap, may_take_over
 from .kept import Score, can_keep_a_memory, copied_by_the_backend, kept, make_memory
@@ -57,7 +57,7 @@ class AttentionSwap(Swap):
         scale: float = 1.0,
     ) -> tuple[Tensor, Tensor]:
         """The mask goes with each step, since the caller may edit it unseen. It must be a tensor of our own."""
-        autocast = autocast_dtype(keys.device.type)
+        autocast = autocast_dtype(device_type_of(keys))
         score = Score()
         if energy is not None:
             score = Score(energy.weight, energy.bias, None if location is None else location.weight)

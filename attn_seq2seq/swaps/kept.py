@@ -18,7 +18,7 @@ from ..ops.attention.memory import AttentionMemory
 from ..ops.attention.scores import Additive
 from ..ops.cells.affine import own_copy
 from ..ops.deferred import pin
-from ..ops.modes import autocast_dtype, cast, is_capturing
+from ..ops.modes import autocast_dtype, cast, device_type_of, is_capturing
 
 Value = TypeVar("Value")
 _Key = tuple[int, Hashable, int]  # the module, the site in it, and the thread
@@ -127,14 +127,14 @@ def can_keep_a_memory(keys: Tensor, values: Tensor) -> bool:
     if keys.is_cpu:
         is_wide = keys.dtype == values.dtype and keys.dtype in (torch.float32, torch.float64)
         return is_wide and keys.stride(-1) == values.stride(-1) == 1
-    return keys.dtype == values.dtype == (autocast_dtype(keys.device.type) or keys.dtype)
+    return keys.dtype == values.dtype == (autocast_dtype(device_type_of(keys)) or keys.dtype)
 
 
 def make_memory(keys: Tensor, values: Tensor, *score: Any, **options: Any) -> AttentionMemory:
     """Where torch's ops would save a cast, or nothing, the caller may edit the original before backward."""
     if torch.is_grad_enabled():
         score = tuple(map(own_copy, score))
-        values = cast(values, autocast_dtype(keys.device.type) or values.dtype)
+        values = cast(values, autocast_dtype(device_type_of(keys)) or values.dtype)
     vector, bias, feature_weight = score
     if vector is None:
         return AttentionMemory(keys, values, **options)

@@ -19,7 +19,7 @@ from ..ops.cells.linear import LinearLoop
 from ..ops.cells.lstm import LSTM
 from ..ops.cells.step import Cell, CellLoop, Form, Kernels, form_of
 from ..ops.compat import attribute_of
-from ..ops.modes import CAST_BY_AUTOCAST, autocast_dtype
+from ..ops.modes import CAST_BY_AUTOCAST, autocast_dtype, device_type_of
 from . import pays
 from .base import Swap, is_watched, may_take_over, would_repeat_casts
 from .loops import first_call, holding, is_called_again, layer_loop
@@ -46,7 +46,7 @@ def swapped_linear(input: Tensor, weight: Tensor, bias: Tensor | None, module: A
         return functional.linear(input, weight, bias)
     backend = module.attn_seq2seq_backend
     verdict = pays.linear(backend, input, weight)
-    if verdict is Verdict.NO or would_repeat_casts(weight.device.type):
+    if verdict is Verdict.NO or would_repeat_casts(device_type_of(weight)):
         return functional.linear(input, weight, bias)
     if verdict is Verdict.IN_A_LOOP and not is_called_again(module):
         return first_call(module, functional.linear(input, weight, bias))
@@ -146,7 +146,7 @@ class _Recurrent(Swap):
 
 def _has_our_dtypes(input: Tensor, state: Sequence[Tensor], is_cell: bool) -> bool:
     """Whether torch's layer would take these dtypes, and give those that ours does."""
-    if autocast_dtype(input.device.type) is None:
+    if autocast_dtype(device_type_of(input)) is None:
         return input.dtype == state[0].dtype == state[-1].dtype and input.is_floating_point()
     # Only CUDA's cells give their state in autocast's dtype. Without gradients there is nothing to gain.
     can_be_cast = {input.dtype, state[0].dtype, state[-1].dtype} <= CAST_BY_AUTOCAST

@@ -17,7 +17,7 @@ from attn_seq2seq_kernels.interface import AdditiveGradients, Options, Results, 
 from attn_seq2seq_kernels.rows import FactorParts, join_factors
 
 from .. import compat
-from ..modes import cast, without_autocast
+from ..modes import cast, device_type_of, without_autocast
 from . import eager_additive, reference
 
 NEGATIVE_INFINITY = torch.tensor(-math.inf, dtype=torch.float32, device="cpu")  # `where` is slower on a float
@@ -63,7 +63,7 @@ class Attend:
     def forward(self, step: Step) -> Results:
         options = self._options
         single = step.query.dim() == 2
-        with without_autocast(step.query.device.type):
+        with without_autocast(device_type_of(step.query)):
             context, weights, saved = self._forward(*self._widen(step))
         if single and context is not None:
             # Autograd forbids in-place edits of a view that a Function returns; detach makes it a tensor of its own.
@@ -86,7 +86,7 @@ class Attend:
         if keep is not None:
             grad_weights = None if grad_weights is None else torch.where(keep, grad_weights, 0.0)
             step = step._replace(features=reference.zero_padding(step.features, keep))
-        with without_autocast(step.query.device.type):
+        with without_autocast(device_type_of(step.query)):
             query, features, factors = self._backward(step, keep, saved, (grad_context, grad_weights), need_features)
         if not single:
             return query, features, factors

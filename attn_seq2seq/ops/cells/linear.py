@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from .. import compat, gate
 from ..deferred import Loop, PerLoop, collector_of, factors_of
-from ..modes import cast, without_autocast
+from ..modes import cast, device_type_of, without_autocast
 from .affine import affine, input_gradient, map_gradients, own_copy, thin_kernels
 from .weights import LoopWeights
 
@@ -38,10 +38,9 @@ def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor | None, thin: An
 def _gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     rows, weight = ctx.saved_tensors
     need_rows, *needs = ctx.needs_input_grad[:3]
-    device = grad.device
-    admitted = gate.admits_backward(device, grad, None if ctx.thin is None else weight)
+    admitted = gate.admits_backward(grad.device, grad, None if ctx.thin is None else weight)
     grad = _as_rows(grad.to_dense() if grad.is_sparse else grad)
-    with without_autocast(device.type):
+    with without_autocast(device_type_of(grad)):
         grad_rows = input_gradient(ctx.thin if admitted else None, grad, weight) if need_rows else None
         if ctx.collector is None or not admitted:
             return grad_rows, *LinearFactors([(grad, rows)]).finish(needs), None

@@ -11,7 +11,7 @@ from attn_seq2seq_kernels.interface import GateGradients, Gates, State
 
 from .. import backends, compat, gate
 from ..deferred import Loop, PerLoop, collector_of, factors_of
-from ..modes import cast, plain_gradients, without_autocast
+from ..modes import cast, device_type_of, plain_gradients, without_autocast
 from .affine import (
     DEFERRED,
     CellFactors,
@@ -133,7 +133,7 @@ class CellStep(torch.autograd.Function):
             and (thin is None or gate.admits(device, weight_ih, weight_hh))
             and gate.gates_fit(cell.gate_count, (from_input, from_hidden), (*state, *upstream))
         )
-        with without_autocast(device.type):
+        with without_autocast(device_type_of(from_hidden)):
             if admitted:
                 found = gates.backward(from_input, from_hidden, state, upstream)
             else:
