@@ -3,6 +3,7 @@
 from typing import Any, ClassVar
 
 import torch
+from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from ..nn.layers import StandIn
@@ -41,6 +42,6 @@ def may_take_over(module: Any) -> bool:
     return not (gate.is_traced() or compat.is_managed_by_fsdp(module)) and "original" in vars(type(module))
 
 
-def would_repeat_casts(device_type: str) -> bool:
+def would_repeat_casts(like: Tensor) -> bool:
     """Whether a checkpointed step would cast the weights when it runs again, though a loop had spared it that."""
-    return compat.has_saved_tensor_hooks() and autocast_dtype(device_type) is not None
+    return compat.has_saved_tensor_hooks() and autocast_dtype(like.device.type) is not None

@@ -46,7 +46,7 @@ def swapped_linear(input: Tensor, weight: Tensor, bias: Tensor | None, module: A
         return functional.linear(input, weight, bias)
     backend = module.attn_seq2seq_backend
     verdict = pays.linear(backend, input, weight)
-    if verdict is Verdict.NO or would_repeat_casts(device_type_of(weight)):
+    if verdict is Verdict.NO or would_repeat_casts(weight):
         return functional.linear(input, weight, bias)
     if verdict is Verdict.IN_A_LOOP and not is_called_again(module):
         return first_call(module, functional.linear(input, weight, bias))
@@ -150,7 +150,7 @@ def _has_our_dtypes(input: Tensor, state: Sequence[Tensor], is_cell: bool) -> bo
         return input.dtype == state[0].dtype == state[-1].dtype and input.is_floating_point()
     # Only CUDA's cells give their state in autocast's dtype. Without gradients there is nothing to gain.
     can_be_cast = {input.dtype, state[0].dtype, state[-1].dtype} <= CAST_BY_AUTOCAST
-    return can_be_cast and input.is_cuda and is_cell and torch.is_grad_enabled() and not would_repeat_casts("cuda")
+    return can_be_cast and input.is_cuda and is_cell and torch.is_grad_enabled() and not would_repeat_casts(input)
 
 
 def _agree(form: Form | None, input: Tensor, state: State) -> bool:

@@ -53,12 +53,18 @@ def _threads() -> int:
     return min(torch.get_num_threads(), 8)
 
 
+def _has_a_plain_size(input: Any) -> bool:
+    """Whether it may be asked for `nbytes`, which no tracer records."""
+    return not torch.compiler.is_compiling() and type(input) is Tensor and input.layout is torch.strided
+
+
 def _may_be_thin(input: Any, width: int, elements: int) -> bool:
-    """For a weight of so many elements. It reads `nbytes`, which no tracer records."""
-    if torch.compiler.is_compiling() or type(input) is not Tensor or input.layout is not torch.strided:
+    """For a weight of so many elements."""
+    if not (_has_a_plain_size(input) and input.is_cpu):
         return False
     fewest_rows = 3 if _ON_INTEL else 1 if elements >= UNCACHED_WEIGHT else 2
-    return input.is_cpu and fewest_rows * width * 4 <= input.nbytes <= MOST_THIN_ROWS * width * 4
+    size: int = input.nbytes
+    return fewest_rows * width * 4 <= size <= MOST_THIN_ROWS * width * 4
 
 
 def _is_thin(backend: str, rows: int, weight: Tensor) -> bool:
@@ -77,6 +83,7 @@ _DEFERS_A_LINEAR_FROM = 200_000 if _ON_INTEL else 300_000
 _DEFERS_A_THIN_LINEAR_FROM = 190_000
 _DEFERS_A_TABLE_FROM = 200_000
 _THIN_PAYS_FROM = 2 * LARGE_WEIGHT  # where it gains more than the checks before it cost
+_TRAINS_THIN_FROM = _THIN_PAYS_FROM if _ON_INTEL else LARGE_WEIGHT
 _FEW_FACTORS = 1 << 16  # elements, which may wait however small their weight is
 
 
@@ -84,20 +91,28 @@ def may_take_linear(module: Any, input: Any) -> bool:
     elements = module.in_features * module.out_features
     if not torch.is_grad_enabled():
         return elements >= _THIN_PAYS_FROM and _may_be_thin(input, module.in_features, elements)
-    if elements >= _DEFERS_A_LINEAR_FROM:
+    if elements >= _DEFERS_A_LINEAR_FROM and _may_have_few_factors(input, module.in_features, module.out_features):
         return True
-    if elements >= LARGE_WEIGHT and _may_be_thin(input, module.in_features, elements):
+    if elements >= _TRAINS_THIN_FROM and _may_be_thin(input, module.in_features, elements):
         return True
     return backends.is_named(module.attn_seq2seq_backend) or _could_be_capturing()
+
+
+def _may_have_few_factors(input: Any, inputs: int, outputs: int) -> bool:
+    if not _has_a_plain_size(input):
+        return True
+    factors = input.nbytes // (4 * inputs) * (inputs + outputs)
+    return input.is_cpu and _outweighs_its_factors(inputs * outputs, factors, _DEFERS_A_LINEAR_FROM)
 
 
 def linear(backend: str, input: Tensor, weight: Tensor) -> Verdict:
     if not torch.is_grad_enabled():  # all that there is to gain is the thin product, which has sizes of its own
         return Verdict.YES
     outputs, inputs = weight.shape
+    elements = outputs * inputs
     rows = input.numel() // max(inputs, 1)
     factors = rows * (inputs + outputs)
-    if not _is_trained(weight) or factors > max(2 * inputs * outputs, _FEW_FACTORS):
+    if not _is_trained(weight) or factors > max(2 * elements, _FEW_FACTORS):
         return Verdict.NO
     if backends.is_named(backend):
         return Verdict.YES
@@ -106,11 +121,11 @@ def linear(backend: str, input: Tensor, weight: Tensor) -> Verdict:
         return Verdict.NO
     if place is _Place.GPU_IN_A_GRAPH:
         return Verdict.IN_A_LOOP
-    if inputs * outputs >= _THIN_PAYS_FROM and _is_thin(backend, rows, weight):
+    if elements >= _THIN_PAYS_FROM and _is_thin(backend, rows, weight):
         return Verdict.YES
-    if _outweighs_its_factors(weight, factors, _DEFERS_A_LINEAR_FROM):
+    if _outweighs_its_factors(elements, factors, _DEFERS_A_LINEAR_FROM):
         return Verdict.IN_A_LOOP
-    pays_if_thin = _outweighs_its_factors(weight, factors, _DEFERS_A_THIN_LINEAR_FROM)
+    pays_if_thin = _outweighs_its_factors(elements, factors, _DEFERS_A_THIN_LINEAR_FROM)
     return Verdict.IN_A_LOOP if pays_if_thin and _is_thin(backend, rows, weight) else Verdict.NO
 
 
@@ -130,7 +145,7 @@ def embedding(backend: str, tokens: Tensor, weight: Tensor) -> Verdict:
     place = _place(weight)
     if place in (_Place.GPU, _Place.NO_KERNELS) or not _can_wait():
         return Verdict.NO
-    pays = place is _Place.GPU_IN_A_GRAPH or _outweighs_its_factors(weight, factors, _DEFERS_A_TABLE_FROM)
+    pays = place is _Place.GPU_IN_A_GRAPH or _outweighs_its_factors(weight.numel(), factors, _DEFERS_A_TABLE_FROM)
     return Verdict.IN_A_LOOP if pays else Verdict.NO
 
 
@@ -139,9 +154,9 @@ def _is_trained(weight: Tensor) -> bool:
     return weight.is_leaf and weight.requires_grad
 
 
-def _outweighs_its_factors(weight: Tensor, factors: int, overhead: int) -> bool:
+def _outweighs_its_factors(elements: int, factors: int, overhead: int) -> bool:
     """Deferring spares a write and an add of the weight's size, and costs two copies of the factors."""
-    return weight.numel() >= overhead * _threads() + 2 * factors
+    return elements >= overhead * _threads() + 2 * factors
 
 
 # Cells, by the width of their state.

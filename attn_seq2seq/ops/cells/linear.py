@@ -51,12 +51,13 @@ def _gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
 @compat.without_wrappers
 class LinearNode(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, rows: Tensor, weight: Tensor, bias: Any, slot: Any, thin: Any, leading: torch.Size) -> Any:
+    def forward(ctx: Any, rows: Tensor, weight: Tensor, bias: Any, slot: Any, thin: Any, shape: Any) -> Any:
+        """`shape` is the input's, unless that is `rows` itself."""
         _remember(ctx, (rows, weight, bias, slot), None, thin)
         result = affine(thin, rows, weight, bias)
-        if len(leading) == 1:
+        if shape is None:
             return result
-        return result.view(*leading, weight.shape[0]).detach()  # a view that a Function returns may not be edited
+        return result.view(*shape[:-1], weight.shape[0]).detach()  # a view that a Function returns may not be edited
 
     @staticmethod
     def backward(ctx: Any, *upstream: Any) -> tuple[Tensor | None, ...]:
@@ -95,9 +96,9 @@ class LinearLoop:
         if not shared.slots.wanted:
             return affine(None if torch.is_grad_enabled() else thin, inputs, weight, bias)
         rows = _as_rows(inputs)  # outside the node, since it copies where torch's layer does
-        slot = shared.take_slot(rows.shape[0] * sum(weight.shape))
+        slot = shared.take_slot(rows, sum(weight.shape))
         # Also with no slot: a checkpointed step must save the same each time.
-        return LinearNode.apply(rows, weight, bias, slot, thin, inputs.shape[:-1])
+        return LinearNode.apply(rows, weight, bias, slot, thin, None if rows is inputs else inputs.shape)
 
     def _step_traced(self, inputs: Tensor) -> Any:
         if gate.needs_plain_ops() or gate.has_subclass(inputs, *self.weights):

@@ -209,7 +209,7 @@ class ReadyCell(NamedTuple):
 
     def step(self, state: State, inputs: Tensor | None, projected: Tensor | None = None) -> State:
         """For tensors that the gate has admitted too."""
-        _, shared, kernels = self
+        form, shared, kernels = self
         weights = shared.for_this_step()
         if shared.autocast is not None:
             state, inputs, projected = _cast_all(shared.autocast, state, inputs, projected)
@@ -217,7 +217,7 @@ class ReadyCell(NamedTuple):
             return kernels.infer(Weights(*weights), state, inputs, projected)
         if not weights[0].requires_grad:  # torch's cell would not save the state, so it may be edited
             state = tuple([part.clone() for part in state])
-        slot = shared.take_slot(2 * (kernels.cell.gate_count + 1) * state[0].numel())
+        slot = shared.take_slot(state[0], 2 * (kernels.cell.gate_count + 1) * form.hidden_size)
         return CellStep.apply(kernels, slot, inputs, projected, *weights, *state)[2:]  # type: ignore[no-any-return]
 
 

@@ -45,12 +45,13 @@ class LoopWeights:
         self._is_unused = False
         return self._weights
 
-    def take_slot(self, factor_elements: int) -> Tensor | None:
+    def take_slot(self, rows: Tensor, factors_per_row: int) -> Tensor | None:
         """Who checkpoints is short of memory. The factors then wait only until they weigh as much as the weights."""
         if not compat.has_saved_tensor_hooks():
             return self.slots.take()
         budget = max(_FEW_FACTORS, sum(weight.numel() for weight in self._weights if weight is not None))
-        return self.slots.take(counts_as=max(1, math.ceil(deferred.STEPS_PER_NODE * factor_elements / budget)))
+        share = len(rows) * factors_per_row / budget
+        return self.slots.take(counts_as=max(1, math.ceil(deferred.STEPS_PER_NODE * share)))
 
     def _cast(self) -> Sequence[Any]:
         return self._pinned if self.autocast is None else [cast(weight, self.autocast) for weight in self._pinned]
