@@ -63,6 +63,11 @@ def test_every_edge_of_a_tile(threads, poisoned_buffers, monkeypatch, count, out
         assert torch.equal(thin.backward(grad, weight), grad @ weight)
 
 
+def test_backward_refuses_more_rows_than_it_has_room_for():
+    with pytest.raises(ValueError, match="up to 64 rows, got 65"):
+        thin.backward(torch.ones(5, 13, 8), torch.ones(8, 8))
+
+
 @pytest.mark.parametrize("count", [1, 3])
 @pytest.mark.parametrize(("outputs", "inputs"), [(72, 16), (73, 18), (96, 256), (389, 526)])
 def test_every_edge_of_a_panel(threads, poisoned_buffers, launched, monkeypatch, count, outputs, inputs):

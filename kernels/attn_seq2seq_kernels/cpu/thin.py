@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..interface import LARGE_WEIGHT, UNCACHED_WEIGHT
+from ..interface import LARGE_WEIGHT, MOST_THIN_ROWS, UNCACHED_WEIGHT
 from . import panels
 from .blocks import fill
 from .compiler import device_function
@@ -34,6 +34,7 @@ from .tiles import (
     dot_tile,
     outer_tile,
     packed_strip,
+    room_for_factors,
 )
 
 
@@ -49,7 +50,7 @@ class _Range(NamedTuple):
 # rows; and it is faster backward, on any number, if the weight stays in the second level of cache.
 _RANGES = (
     _Range(elements=1 << 19, inputs=256, rows=range(2 if IS_AMD else 3, 33)),
-    _Range(elements=1 << 20, inputs=512, rows=range(2, 65)),
+    _Range(elements=1 << 20, inputs=512, rows=range(2, MOST_THIN_ROWS + 1)),
     _Range(elements=UNCACHED_WEIGHT, inputs=256, rows=range(1 if IS_AMD else 3, 33)),
     _Range(elements=LARGE_WEIGHT, inputs=512, rows=range(2, 33) if IS_AMD else range(0)),
 )
@@ -147,6 +148,7 @@ def thin_backward(first_task: int, last_task: int, pointer: Any) -> None:
     rows, outputs, inputs = given.rows, given.outputs, given.inputs
     most, spread, packs = _backward_grouping(rows, inputs)
     pace = _divide_up(OUTER_COLUMNS, _divide_up(rows, OUTER_ROWS))
+    factors = room_for_factors()  # a group's; with constant strides a tile needs one register for all of its rows
     for task in range(first_task, last_task):
         start = outputs * task // given.tasks
         own_outputs = outputs * (task + 1) // given.tasks - start
@@ -155,6 +157,9 @@ def thin_backward(first_task: int, last_task: int, pointer: Any) -> None:
             first, gap, count = _group(index, most, own_outputs, spread)
             first += start
             prefetched = (first + most) * inputs
+            for row in range(rows):
+                for column in range(count):
+                    factors[row * _LARGEST_GROUP + column] = floats(given.given, row * outputs + first)[column * gap]
             for at in range(0, inputs, OUTER_COLUMNS):
                 group = Matrix(floats(given.weight, first * inputs + at), gap * inputs, 1)
                 if packs and at + OUTER_COLUMNS <= inputs:
@@ -163,7 +168,7 @@ def thin_backward(first_task: int, last_task: int, pointer: Any) -> None:
                 later_strip = floats(given.weight, (first if later < inputs else first + most - 1) * inputs + later)
                 for row in range(0, rows, OUTER_ROWS):
                     result = Matrix(floats(given.result, (task * rows + row) * inputs + at), inputs, 1)
-                    band = Matrix(floats(given.given, row * outputs + first), outputs, gap)
+                    band = Matrix(offset(factors, row * _LARGEST_GROUP), _LARGEST_GROUP, 1)
                     if spread:
                         ahead = Ahead(offset(group.start, inputs), group.row_stride)
                     elif packs:
@@ -218,8 +223,11 @@ def backward(grad: Tensor, weight: Tensor) -> Tensor:
     outputs, width = weight.shape
     grad = grad.contiguous()
     *leading, _ = grad.shape
+    rows = math.prod(leading)
+    if rows > MOST_THIN_ROWS:
+        raise ValueError(f"the thin product takes up to {MOST_THIN_ROWS} rows, got {rows}")
     tasks = count_tasks(outputs // _OUTPUTS_PER_TASK, outputs * width)
     sums = grad.new_empty(*leading, width) if tasks == 1 else grad.new_empty(tasks, *leading, width)
     tensors = weight.data_ptr(), *_NO_BIAS, grad.data_ptr(), sums.data_ptr()
-    thin_backward(tasks, pack_arguments(math.prod(leading), outputs, width, tasks, *tensors))
+    thin_backward(tasks, pack_arguments(rows, outputs, width, tasks, *tensors))
     return sums if tasks == 1 else sums.sum(0)

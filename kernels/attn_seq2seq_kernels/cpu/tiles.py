@@ -13,6 +13,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
+from ..interface import MOST_THIN_ROWS
 from . import emit
 from .processor import HAS_AVX512
 
@@ -134,13 +135,13 @@ def _dot_tile(builder: Any, tile: _Tile, rows: int) -> None:
 
 
 def _strip(
-    builder: Any, tile: _Tile, rows: int, starts: list[Any], prefetched: int, mask: Any = None, unrolled: int = 1
+    builder: Any, tile: _Tile, lefts: list[Any], starts: list[Any], prefetched: int, mask: Any = None, unrolled: int = 1
 ) -> None:
     """Lanes run along the columns, where all but `left` must be contiguous. A step takes a row of `right`.
 
-    Each `unrolled` steps prefetch so many floats, and `inner` must be a multiple of that.
+    `lefts` are the rows of `left`. Each `unrolled` steps prefetch so many floats, and `inner` is a multiple of those.
     """
-    lefts = [emit.opaque(builder, _row(builder, tile.left, _INDEX(row))) for row in range(rows)]
+    rows = len(lefts)
     sums = _new_sums(builder, rows, len(starts))
 
     def step(at: Any) -> None:
@@ -165,31 +166,33 @@ def _strip(
             emit.store(builder, target, start, updated, mask)
 
 
-def _whole_strip(builder: Any, tile: _Tile, rows: int, columns: int) -> None:
+def _whole_strip(builder: Any, tile: _Tile, lefts: list[Any], columns: int) -> None:
     """A prefetch costs as much as a load. So where several bands share the work of prefetching, a step makes one."""
     starts = [_INDEX(start) for start in range(0, columns, REGISTER)]
-    if tile.ahead is None or rows < OUTER_ROWS:
-        _strip(builder, tile, rows, starts, columns)
+    if tile.ahead is None or len(lefts) < OUTER_ROWS:
+        _strip(builder, tile, lefts, starts, columns)
         return
     with builder.if_else(builder.icmp_signed("<", tile.ahead.pace, _INDEX(columns))) as (shared, alone):
         with shared:
-            _strip(builder, tile, rows, starts, _CACHE_LINE)
+            _strip(builder, tile, lefts, starts, _CACHE_LINE)
         with alone:
-            _strip(builder, tile, rows, starts, columns)
+            _strip(builder, tile, lefts, starts, columns)
 
 
 def _outer_tile(builder: Any, tile: _Tile, rows: int, most_columns: int) -> None:
+    lefts = [_row(builder, tile.left, _INDEX(row)) for row in range(rows)]
     with builder.if_else(builder.icmp_signed(">=", tile.columns, _INDEX(most_columns)), likely=True) as (whole, part):
         with whole:
-            _whole_strip(builder, tile, rows, most_columns)
+            _whole_strip(builder, tile, lefts, most_columns)
         with part, cgutils.for_range_slice(builder, _INDEX(0), tile.columns, _INDEX(REGISTER)) as (start, _):
             mask = emit.lanes_below(builder, builder.sub(tile.columns, start), REGISTER)
-            _strip(builder, tile, rows, [start], most_columns, mask)
+            _strip(builder, tile, lefts, [start], most_columns, mask)
 
 
 def _panel_tile(builder: Any, tile: _Tile, rows: int) -> None:
+    lefts = [emit.opaque(builder, _row(builder, tile.left, _INDEX(row))) for row in range(rows)]
     starts = [_INDEX(start) for start in range(0, PANEL_COLUMNS, REGISTER)]
-    _strip(builder, tile, rows, starts, PANEL_STEPS * rows, unrolled=PANEL_STEPS)
+    _strip(builder, tile, lefts, starts, PANEL_STEPS * rows, unrolled=PANEL_STEPS)
 
 
 def _define(write_tile: Callable[[Any, _Tile, int], None], row_counts: Sequence[int]) -> Any:
@@ -209,6 +212,16 @@ def _define(write_tile: Callable[[Any, _Tile, int], None], row_counts: Sequence[
         return types.void(result, base, left, right, ahead, types.int64, types.int64, types.int64), generate
 
     return tile
+
+
+@intrinsic
+def room_for_factors(_: Any) -> Any:
+    """(MOST_THIN_ROWS, MOST_PACKED_ROWS) floats, on the caller's stack."""
+
+    def generate(context: Any, builder: Any, *_: Any) -> Any:
+        return cgutils.alloca_once(builder, ir.FloatType(), MOST_THIN_ROWS * MOST_PACKED_ROWS)
+
+    return types.CPointer(types.float32)(), generate
 
 
 @intrinsic
