@@ -22,7 +22,7 @@ from ..ops.compat import attribute_of
 from ..ops.modes import CAST_BY_AUTOCAST, autocast_dtype, device_type_of
 from . import pays
 from .base import Swap, is_watched, may_take_over, would_repeat_casts
-from .loops import first_call, holding, is_called_again, layer_loop
+from .loops import first_call, holding, is_called_again, layer_loop, running_loop
 from .pays import Verdict
 
 
@@ -42,7 +42,18 @@ class Linear(Swap):
 
 def swapped_linear(input: Tensor, weight: Tensor, bias: Tensor | None, module: Any) -> Any:
     """`functional.linear`, for a call of this module."""
-    if not (may_take_over(module) and _is_a_product(input, weight)):
+    if not may_take_over(module):
+        return functional.linear(input, weight, bias)
+    if torch.is_grad_enabled() and pays.can_wait():  # a step like the loop's last would be weighed as that one was
+        loop = running_loop(module, 0, (weight, bias))
+        result = None if loop is None else loop.step_as_before(input)
+        if result is not None:
+            return holding(result, loop)
+    return _weighed_linear(input, weight, bias, module)
+
+
+def _weighed_linear(input: Tensor, weight: Tensor, bias: Tensor | None, module: Any) -> Any:
+    if not _is_a_product(input, weight):
         return functional.linear(input, weight, bias)
     backend = module.attn_seq2seq_backend
     verdict = pays.linear(backend, input, weight)
@@ -52,7 +63,7 @@ def swapped_linear(input: Tensor, weight: Tensor, bias: Tensor | None, module: A
         return first_call(module, functional.linear(input, weight, bias))
     if torch.is_grad_enabled():
         loop = layer_loop(module, 0, (weight, bias), lambda: LinearLoop(weight, bias, backend))
-        return holding(loop.step_untraced(input), loop)
+        return holding(loop.step_untraced(input, sets_a_precedent=True), loop)
     admitted = gate.admits(weight.device, input, weight, bias) and gate.linear_fits(weight, bias)
     is_thin = admitted and autocast_dtype("cpu") is None
     return affine(thin_kernels(backend, weight) if is_thin else None, input, weight, bias)

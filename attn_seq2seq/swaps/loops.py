@@ -21,12 +21,16 @@ def _key(module: object, layer: int) -> _Key:
     return id(module), layer, threading.get_ident()
 
 
+def running_loop(module: object, layer: int, weights: Sequence[Tensor | None]) -> Any:
+    """None if there is none. It lasts while the module has the same weights, and some result is `holding` it."""
+    loop = _loops.get(_key(module, layer))
+    return loop if loop is not None and all(map(operator.is_, loop.weights, weights)) else None
+
+
 def layer_loop(module: object, layer: int, weights: Sequence[Tensor | None], make: Callable[[], Any]) -> Any:
-    """It lasts while the module has the same weights, and some result is `holding` it."""
-    key = _key(module, layer)
-    loop = _loops.get(key)
-    if loop is None or not all(map(operator.is_, loop.weights, weights)):
-        loop = _loops[key] = make()
+    loop = running_loop(module, layer, weights)
+    if loop is None:
+        loop = _loops[_key(module, layer)] = make()
     return loop
 
 

@@ -72,7 +72,7 @@ def _is_thin(backend: str, rows: int, weight: Tensor) -> bool:
     return thin is not None and rows in thin.row_counts(weight) and autocast_dtype("cpu") is None
 
 
-def _can_wait() -> bool:
+def can_wait() -> bool:
     """Not where a step is, or may be, run again: it must take the same route, with nothing known of its loop."""
     return not (compat.has_saved_tensor_hooks() or in_backward())
 
@@ -117,7 +117,7 @@ def linear(backend: str, input: Tensor, weight: Tensor) -> Verdict:
     if backends.is_named(backend):
         return Verdict.YES
     place = _place(weight)
-    if place in (_Place.GPU, _Place.NO_KERNELS) or not _can_wait():
+    if place in (_Place.GPU, _Place.NO_KERNELS) or not can_wait():
         return Verdict.NO
     if place is _Place.GPU_IN_A_GRAPH:
         return Verdict.IN_A_LOOP
@@ -143,7 +143,7 @@ def embedding(backend: str, tokens: Tensor, weight: Tensor) -> Verdict:
     if backends.is_named(backend):
         return Verdict.YES
     place = _place(weight)
-    if place in (_Place.GPU, _Place.NO_KERNELS) or not _can_wait():
+    if place in (_Place.GPU, _Place.NO_KERNELS) or not can_wait():
         return Verdict.NO
     pays = place is _Place.GPU_IN_A_GRAPH or _outweighs_its_factors(weight.numel(), factors, _DEFERS_A_TABLE_FROM)
     return Verdict.IN_A_LOOP if pays else Verdict.NO
@@ -188,7 +188,7 @@ def cell(module: Any, rows: int, weight_hh: Tensor) -> bool:
     if place not in _TRAINS_A_CELL_FROM:
         return place is _Place.GPU_IN_A_GRAPH and is_trained
     width: int = module.hidden_size
-    if weight_hh.dtype != torch.float32 or not _can_wait():  # conversions, or a second run, then eat the gates' gain
+    if weight_hh.dtype != torch.float32 or not can_wait():  # conversions, or a second run, then eat the gates' gain
         place = _Place.CPU_WITHOUT_NUMBA
     elif isinstance(module, nn.LSTM) and width >= max(_BEATS_ONEDNN_FROM[place], 2 * rows) and _HAS_ONEDNN:
         return True

@@ -1,6 +1,7 @@
 """When "auto" takes over a call, and when the module runs its own code."""
 
 import copy
+from unittest import mock
 
 import pytest
 import torch
@@ -108,6 +109,32 @@ def taken_in_a_loop(layer, given):
     with our_calls() as counts:
         sum(layer(given).sum() for _ in range(3)).backward()
     return sum(counts.values())
+
+
+def test_a_linear_is_weighed_again_only_when_its_step_changes(monkeypatch):
+    layer = accelerated(nn.Linear(600, 600))
+    weighed = mock.Mock(side_effect=pays.linear)
+    monkeypatch.setattr(pays, "linear", weighed)
+    monkeypatch.setattr(pays, "may_take_linear", lambda *_: True)
+    with our_calls() as counts:
+        outputs = [layer(torch.ones(rows, 600)) for rows in (1, 1, 1, 1, 900, 1, 2, 2)]
+    assert [len(call.args[1]) for call in weighed.call_args_list] == [1, 1, 900, 2]
+    assert counts["linear"] == 6
+    torch.cat(outputs).sum().backward()
+    torch.testing.assert_close(layer.weight.grad, torch.full((600, 600), 909.0))
+    assert taken_in_a_loop(layer, torch.ones(2, 600)) == 2  # though the last loop's graph is still alive
+
+
+def test_a_checkpointed_step_follows_no_precedent():
+    def run(layer, state):
+        state = layer(layer(layer(state)))
+        with our_calls() as counts:
+            state = checkpoint(layer, state, use_reentrant=False)
+        assert not counts
+        return state
+
+    start = torch.randn(1, 600, requires_grad=True)
+    assert_alike(lambda model: trained(model, start, run=run), *twins(nn.Linear(600, 600), "auto", "cpu"))
 
 
 @pytest.mark.parametrize("reentrant", [False, True])

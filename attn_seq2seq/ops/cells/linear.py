@@ -73,6 +73,28 @@ _operator.register_fake(_traced_linear)
 _operator.register_autograd(_gradients, setup_context=_remember)
 
 
+class _ReadyLinear:
+    """A loop under one set of modes."""
+
+    def __init__(self, shared: LoopWeights, thin: Any) -> None:
+        self.shared = shared
+        self._thin = thin
+        self.precedent: gate.Precedent | None = None
+
+    def step(self, inputs: Tensor) -> Any:
+        """For tensors that the gate has admitted."""
+        shared = self.shared
+        weight, bias = shared.for_this_step()
+        if shared.autocast is not None:
+            inputs = cast(inputs, shared.autocast)
+        if not shared.slots.wanted:
+            return affine(None if torch.is_grad_enabled() else self._thin, inputs, weight, bias)
+        rows = _as_rows(inputs)  # outside the node, since it copies where torch's layer does
+        slot = shared.take_slot(rows, sum(weight.shape))
+        # Also with no slot: a checkpointed step must save the same each time.
+        return LinearNode.apply(rows, weight, bias, slot, self._thin, None if rows is inputs else inputs.shape)
+
+
 class LinearLoop:
     """One layer's weights, for the length of one loop. A loop that the user has declared has an `owner`'s name."""
 
@@ -80,39 +102,39 @@ class LinearLoop:
         self.weights = weight, bias
         self._backend = backend
         self._declared = owner is not None
-        self._per_loop: PerLoop[tuple[LoopWeights, Any]] = PerLoop(owner, {"weight": weight, "bias": bias})
+        self._per_loop: PerLoop[_ReadyLinear] = PerLoop(owner, {"weight": weight, "bias": bias})
 
     def step(self, inputs: Tensor) -> Any:
         return self._step_traced(inputs) if gate.is_traced() else self.step_untraced(inputs)
 
-    def step_untraced(self, inputs: Tensor) -> Any:
-        prepared = self._per_loop.get(self._prepare_if_it_fits)
-        if prepared is None or not gate.admits(self.weights[0].device, inputs):
+    def step_untraced(self, inputs: Tensor, sets_a_precedent: bool = False) -> Any:
+        ready = self._per_loop.get(self._prepare_if_it_fits)
+        if ready is None or not gate.admits(self.weights[0].device, inputs):
             return functional.linear(inputs, *self.weights)
-        shared, thin = prepared
-        weight, bias = shared.for_this_step()
-        if shared.autocast is not None:
-            inputs = cast(inputs, shared.autocast)
-        if not shared.slots.wanted:
-            return affine(None if torch.is_grad_enabled() else thin, inputs, weight, bias)
-        rows = _as_rows(inputs)  # outside the node, since it copies where torch's layer does
-        slot = shared.take_slot(rows, sum(weight.shape))
-        # Also with no slot: a checkpointed step must save the same each time.
-        return LinearNode.apply(rows, weight, bias, slot, thin, None if rows is inputs else inputs.shape)
+        if sets_a_precedent:
+            ready.precedent = gate.Precedent([inputs])
+        return ready.step(inputs)
+
+    def step_as_before(self, inputs: Any) -> Tensor | None:
+        """Outside any trace. None unless the inputs follow a precedent, with the same weights and modes."""
+        ready = self._per_loop.get(self._prepare_if_it_fits)
+        if ready is None or ready.precedent is None or not ready.precedent.covers([inputs]):
+            return None
+        return ready.step(inputs)  # type: ignore[no-any-return]
 
     def _step_traced(self, inputs: Tensor) -> Any:
         if gate.needs_plain_ops() or gate.has_subclass(inputs, *self.weights):
             return functional.linear(inputs, *self.weights)
-        shared, _ = self._per_loop.get_traced(self._prepare)
+        shared = self._per_loop.get_traced(self._prepare).shared
         weight, bias = shared.for_this_step()
         if not shared.slots.wanted:
             return functional.linear(inputs, weight, bias)
         rows = _as_rows(inputs if shared.autocast is None else cast(inputs, shared.autocast))
         return _operator(rows, weight, bias, shared.slots.take()).view(*inputs.shape[:-1], len(weight))
 
-    def _prepare_if_it_fits(self, autocast: torch.dtype | None, loop: Loop | None) -> tuple[LoopWeights, Any] | None:
+    def _prepare_if_it_fits(self, autocast: torch.dtype | None, loop: Loop | None) -> _ReadyLinear | None:
         return self._prepare(autocast, loop) if gate.linear_fits(*self.weights) else None
 
-    def _prepare(self, autocast: torch.dtype | None, loop: Loop | None) -> tuple[LoopWeights, Any]:
+    def _prepare(self, autocast: torch.dtype | None, loop: Loop | None) -> _ReadyLinear:
         thin = None if torch.compiler.is_compiling() else thin_kernels(self._backend, self.weights[0])
-        return LoopWeights(self.weights, autocast, loop, self._declared), thin
+        return _ReadyLinear(LoopWeights(self.weights, autocast, loop, self._declared), thin)
