@@ -6,6 +6,7 @@ only has to keep the import and that route working.
 
 import functools
 import itertools
+import operator
 import pkgutil
 import warnings
 from collections.abc import Callable, Sequence
@@ -52,7 +53,8 @@ def _warn_of(name: str) -> None:
 backward_pass_number: Callable[[], int] = _find("torch:_C._current_graph_task_id", lambda: -1)  # -1 outside any
 after_this_backward_pass = _find("torch:autograd.Variable._execution_engine.queue_callback")
 softmax_backward = _find("torch:_softmax_backward_data")
-version_of: Callable[[Tensor], int] = _find("torch:Tensor._version.__get__", lambda tensor: 0)
+_has_versions = _find("torch:Tensor._version") is not None
+version_of: Callable[[Tensor], int] = operator.attrgetter("_version") if _has_versions else lambda tensor: 0
 base_of: Callable[[Tensor], Tensor | None] = _find("torch:Tensor._base.__get__", lambda tensor: None)
 _saved_tensor_hooks = _find("torch:_C._autograd._top_saved_tensors_default_hooks", lambda _: None)
 
