@@ -64,7 +64,8 @@ def _attention_forward(attention, step):
 def _attention_backward(attention, step, saved, upstream, _):
     from attn_seq2seq_kernels.interface import result_shapes
 
-    shapes = result_shapes(attention._source, step.query, attention._options)
+    query, _, _ = step
+    shapes = result_shapes(attention._source, query, attention._options)
     pairs = zip((*upstream, saved), shapes, strict=True)
     return _attention_forward(attention, step) and all(given is None or given.shape == shape for given, shape in pairs)
 

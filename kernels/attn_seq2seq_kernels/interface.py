@@ -77,7 +77,8 @@ class Options(NamedTuple):
     part: str = "attend"  # or a half of that: "scores", which come in place of the weights, or "sum"
 
 
-# Every step makes these three, and a named tuple costs the host about as much as allocating a tensor.
+# Every step makes these, and a named tuple costs the host about as much as allocating a tensor.
+StepFields = tuple[Tensor, Tensor | None, Tensor | None]  # those of a `Step`
 Results = tuple[Any, Any, Any]  # context, weights, and what is saved for backward; None for what a part does not give
 Upstream = tuple[Tensor | None, Tensor | None]  # the gradients of the context and of the weights
 StepGradients = tuple[Tensor, Tensor | None, Tensor]  # the query's, the features', and factors in fp32 or better
@@ -138,9 +139,9 @@ class Backend(Protocol):
     `backward` steps have the same shapes and dtypes too, but any strides.
     """
 
-    def forward(self, step: Step) -> Results: ...
+    def forward(self, given: StepFields) -> Results: ...
 
-    def backward(self, step: Step, saved: Any, upstream: Upstream, need_features: bool) -> StepGradients: ...
+    def backward(self, given: StepFields, saved: Any, upstream: Upstream, need_features: bool) -> StepGradients: ...
 
     def additive_gradients(self, factors: Tensor) -> AdditiveGradients:
         """From the factors (B, steps, width), or (B, H, steps, width), of many steps."""

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from attn_seq2seq_kernels.interface import Source, Step, Upstream
+from attn_seq2seq_kernels.interface import Source, StepFields, Upstream
 
 from ..compat import without_wrappers
 from ..deferred import Slots, factors_of
@@ -32,23 +32,24 @@ class Bound:
         self._save = call.options.save
         self._part = call.options.part
 
-    def run(self, step: Step) -> Any:
+    def run(self, given: StepFields) -> Any:
         """(context, weights)"""
         if not self._save:
-            context, weights, _ = self.forward(step)
+            context, weights, _ = self.forward(given)
             return context, weights
+        query, features, _ = given
         slot = self._slots.take(self._part)
         if slot is None:
-            return WholeAttentionStep.apply((self, step, None), step.query, step.features, *differentiable(self.source))
-        return AttentionStep.apply((self, step, slot.grad_fn), step.query, step.features, slot)
+            return WholeAttentionStep.apply((self, given, None), query, features, *differentiable(self.source))
+        return AttentionStep.apply((self, given, slot.grad_fn), query, features, slot)
 
 
-def remember(ctx: Any, call: Call, source: Source, step: Step, saved: Tensor | None) -> None:
+def remember(ctx: Any, call: Call, source: Source, given: StepFields, saved: Tensor | None) -> None:
     ctx.set_materialize_grads(False)
     ctx.call = call
     if call.step_forms is None:
-        call.expect(source, step, saved)
-    ctx.save_for_backward(saved, *step, *source)
+        call.expect(source, given, saved)
+    ctx.save_for_backward(saved, *given, *source)
 
 
 def step_gradients(ctx: Any, collector: Any, upstream: Upstream, need_features: bool) -> tuple[Any, Any, Any]:
@@ -61,8 +62,7 @@ def step_gradients(ctx: Any, collector: Any, upstream: Upstream, need_features: 
         factors = AttentionFactors(source, is_for_one_step=True)
     else:
         factors = factors_of(collector, AttentionFactors, source)
-    step = Step(query, features, keep_mask)
-    grad_query, grad_features = factors.add(ctx.call, step, saved, upstream, need_features)
+    grad_query, grad_features = factors.add(ctx.call, (query, features, keep_mask), saved, upstream, need_features)
     return grad_query, grad_features, factors
 
 
@@ -77,13 +77,13 @@ def whole_gradients(ctx: Any, upstream: Upstream, needs: Gradients) -> Gradients
 
 @without_wrappers
 class AttentionStep(torch.autograd.Function):
-    """It takes (bound, step, collector), the query, the features and a slot. Every input costs host time."""
+    """It takes (bound, given, collector), the query, the features and a slot. Every input costs host time."""
 
     @staticmethod
-    def forward(ctx: Any, given: tuple[Bound, Step, Any], *_: Any) -> tuple[Tensor | None, Tensor | None]:
-        bound, step, ctx.collector = given
-        context, weights, saved = bound.forward(step)
-        remember(ctx, bound.call, bound.source, step, saved)
+    def forward(ctx: Any, first: tuple[Bound, StepFields, Any], *_: Any) -> tuple[Tensor | None, Tensor | None]:
+        bound, given, ctx.collector = first
+        context, weights, saved = bound.forward(given)
+        remember(ctx, bound.call, bound.source, given, saved)
         return context, weights
 
     @staticmethod

@@ -17,6 +17,7 @@ from attn_seq2seq_kernels.interface import (
     Results,
     Source,
     Step,
+    StepFields,
     StepGradients,
     Upstream,
     factor_shape,
@@ -129,12 +130,12 @@ class Compiled:
         self._part = options.part
         self._leading = (name, *options._replace(save=True), *source)  # a graph's shapes cannot depend on a plan
 
-    def forward(self, step: Step, slot: Tensor | None = None) -> Results:
-        context, weights, saved = attend(*self._leading, *step, slot)
+    def forward(self, given: StepFields, slot: Tensor | None = None) -> Results:
+        context, weights, saved = attend(*self._leading, *given, slot)
         return None if self._part == "scores" else context, weights if self._has_weights else None, saved
 
-    def backward(self, step: Step, saved: Any, upstream: Upstream, need_features: bool) -> StepGradients:
-        query, features, factors = attend_backward(*self._leading, *step, saved, *upstream, bool(need_features))
+    def backward(self, given: StepFields, saved: Any, upstream: Upstream, need_features: bool) -> StepGradients:
+        query, features, factors = attend_backward(*self._leading, *given, saved, *upstream, bool(need_features))
         return query, features if need_features else None, factors
 
     def additive_gradients(self, factors: Tensor) -> AdditiveGradients:

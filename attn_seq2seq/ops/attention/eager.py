@@ -13,7 +13,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attn_seq2seq_kernels.interface import AdditiveGradients, Options, Results, Source, Step, StepGradients, Upstream
+from attn_seq2seq_kernels.interface import (
+    AdditiveGradients,
+    Options,
+    Results,
+    Source,
+    Step,
+    StepFields,
+    StepGradients,
+    Upstream,
+)
 from attn_seq2seq_kernels.rows import FactorParts, join_factors
 
 from .. import compat
@@ -60,7 +69,8 @@ class Attend:
         if self._keep is not None and source.vector is None and may_look(source.keys):
             self._offsets = torch.where(self._keep, source.keys.new_zeros(()), NEGATIVE_INFINITY)
 
-    def forward(self, step: Step) -> Results:
+    def forward(self, given: StepFields) -> Results:
+        step = Step(*given)
         options = self._options
         single = step.query.dim() == 2
         with without_autocast(device_type_of(step.query)):
@@ -75,7 +85,8 @@ class Attend:
         weights = cast(weights.squeeze(1) if single else weights, options.weights_dtype)
         return context, weights.clone() if options.save else weights, saved
 
-    def backward(self, step: Step, saved: Any, upstream: Upstream, need_features: bool) -> StepGradients:
+    def backward(self, given: StepFields, saved: Any, upstream: Upstream, need_features: bool) -> StepGradients:
+        step = Step(*given)
         single = step.query.dim() == 2
         step, keep = self._widen(step)
         grad_context, grad_weights = (

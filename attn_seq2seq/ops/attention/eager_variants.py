@@ -13,6 +13,7 @@ from attn_seq2seq_kernels.interface import (
     Results,
     Source,
     Step,
+    StepFields,
     StepGradients,
     Upstream,
     result_shapes,
@@ -76,12 +77,14 @@ class _PerHead:
     def __init__(self, source: Source, options: Options) -> None:
         self._heads = [load(head_of_source(source, head), options) for head in range(source.keys.shape[1])]
 
-    def forward(self, step: Step) -> Results:
+    def forward(self, given: StepFields) -> Results:
+        step = Step(*given)
         found = [own.forward(head_of_step(step, head)) for head, own in enumerate(self._heads)]
         context, weights, saved = stack_heads(found)
         return context, weights, saved
 
-    def backward(self, step: Step, saved: Any, upstream: Upstream, need_features: bool) -> StepGradients:
+    def backward(self, given: StepFields, saved: Any, upstream: Upstream, need_features: bool) -> StepGradients:
+        step = Step(*given)
         found = []
         for head, own in enumerate(self._heads):
             own_saved, context, weights = (None if tensor is None else tensor[:, head] for tensor in (saved, *upstream))
@@ -103,14 +106,16 @@ class Substitute:
         self._options = options
         self._eager = load(eager.prepare(source), options)
 
-    def forward(self, step: Step) -> Results:
+    def forward(self, given: StepFields) -> Results:
+        step = Step(*given)
         context, weights, _ = self._eager.forward(step)
         # Only its shape is needed: the backward step that follows is the substitute's too, and recomputes.
         shape = result_shapes(self._source, step.query, self._options).saved
         saved = None if shape is None else step.query.new_full(shape, math.nan, dtype=torch.float32)
         return context, weights, saved
 
-    def backward(self, step: Step, saved: Any, upstream: Upstream, need_features: bool) -> StepGradients:
+    def backward(self, given: StepFields, saved: Any, upstream: Upstream, need_features: bool) -> StepGradients:
+        step = Step(*given)
         _, _, recomputed = self._eager.forward(step)
         query, features, factors = self._eager.backward(step, recomputed, upstream, need_features)
         features = None if step.features is None else cast(features, step.features.dtype)

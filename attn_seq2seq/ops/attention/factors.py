@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from attn_seq2seq_kernels.interface import Backend, Options, Source, Step, Upstream
+from attn_seq2seq_kernels.interface import Backend, Options, Source, Step, StepFields, Upstream
 from attn_seq2seq_kernels.rows import stack_halves, summed_half
 
 from .. import compat, gate
@@ -41,11 +41,11 @@ class Call:
         self.source_forms: list[object] | None = None
         self.step_forms: list[object] | None = None
 
-    def expect(self, source: Source, step: Step, saved: Tensor | None) -> None:
+    def expect(self, source: Source, given: StepFields, saved: Tensor | None) -> None:
         """Note what forward has saved, which is alike at all of these steps."""
         if not compat.is_compiling_autograd():
             self.source_forms = gate.forms(source)
-            self.step_forms = gate.forms((*step, saved))
+            self.step_forms = gate.forms((*given, saved))
 
     def load(self, source: Source, whole: bool = False) -> Backend:
         return self._load(self._name, source if whole else self.attended(source), self.options)
@@ -70,17 +70,19 @@ class AttentionFactors:
         self._steps: dict[str, list[tuple[Call, Tensor]]] = {"attend": [], "scores": [], "sum": []}
         self._formed = SharedGradients()  # the sum of what `_add_by_formula` has found
 
-    def add(self, call: Call, step: Step, saved: Any, upstream: Upstream, need_features: bool) -> tuple[Any, Any]:
+    def add(
+        self, call: Call, given: StepFields, saved: Any, upstream: Upstream, need_features: bool
+    ) -> tuple[Any, Any]:
         """Gives the query's and the features' gradients."""
-        tensors = [tensor for tensor in (*step, saved, *upstream) if tensor is not None]
+        tensors = [tensor for tensor in (*given, saved, *upstream) if tensor is not None]
         precedent = self._precedents.get(call)  # the modes stay as they are for a whole pass
         is_as_before = precedent is not None and precedent.covers(tensors) and self._stamp.holds()
-        if not (is_as_before or compat.is_compiling_autograd() or self._admits_step(call, (*step, saved), tensors)):
-            return self._add_by_formula(call, step, upstream)
+        if not (is_as_before or compat.is_compiling_autograd() or self._admits_step(call, (*given, saved), tensors)):
+            return self._add_by_formula(call, Step(*given), upstream)
         backend = self._backends.get(call)
         if backend is None:
             backend = self._backends[call] = call.load(self.source)
-        grad_query, grad_features, factors = backend.backward(step, saved, upstream, need_features)
+        grad_query, grad_features, factors = backend.backward(given, saved, upstream, need_features)
         self._steps[call.options.part].append((call, factors))
         return grad_query, grad_features
 

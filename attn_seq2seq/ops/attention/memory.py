@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attn_seq2seq_kernels.interface import Source, Step
+from attn_seq2seq_kernels.interface import Source, Step, StepFields
 
 from .. import backends
 from ..deferred import Loop, PerLoop
@@ -102,16 +102,16 @@ class AttentionMemory:
         Returns:
             The context, (B,V) or (B,N,V), and the weights, (B,S) or (B,N,S).
         """
-        return self._run(Step(query, features, keep_mask), "attend" if need_weights else "context")  # type: ignore[no-any-return]
+        return self._run((query, features, keep_mask), "attend" if need_weights else "context")  # type: ignore[no-any-return]
 
     def scores(self, query: Tensor, *, keep_mask: Tensor | None = None, features: Tensor | None = None) -> Tensor:
         """What the softmax of `attend` would get: scaled, with the bias, -inf where masked, and in fp32 or better."""
-        _, scores = self._run(Step(query, features, keep_mask), "scores")
+        _, scores = self._run((query, features, keep_mask), "scores")
         return scores  # type: ignore[no-any-return]
 
     def weighted_sum(self, weights: Tensor) -> Tensor:
         """The context for any weights, (B,S) or (B,N,S). Positions that the memory drops add nothing."""
-        context, _ = self._run(Step(weights), "sum")
+        context, _ = self._run((weights, None, None), "sum")
         return context  # type: ignore[no-any-return]
 
     def select(self, index: slice | Tensor | Sequence[int]) -> "AttentionMemory":
@@ -130,17 +130,18 @@ class AttentionMemory:
     def _prepare(self, autocast: torch.dtype | None, loop: Loop | None) -> Prepared:
         return Prepared(self._settings, self._source, autocast, loop)
 
-    def _run(self, step: Step, asked: str) -> Any:
+    def _run(self, given: StepFields, asked: str) -> Any:
         """(context, weights)"""
         if is_traced():
-            return self._per_loop.get_traced(self._prepare).trace(step, asked, self._rows)
+            return self._per_loop.get_traced(self._prepare).trace(Step(*given), asked, self._rows)
         prepared = self._per_loop.get(self._prepare)
-        bound = None if prepared is None else prepared.bound_for(step, asked, self._rows)
+        bound = None if prepared is None else prepared.bound_for(given, asked, self._rows)
         if prepared is None or bound is None:
-            return self._run_once(step, asked)
-        if step.query.dim() == prepared.single_rank:
-            return bound.run(step)
-        return prepared.as_given(*bound.run(prepared.arrange(step, asked)))
+            return self._run_once(Step(*given), asked)
+        query, _, _ = given
+        if query.dim() == prepared.single_rank:
+            return bound.run(given)
+        return prepared.as_given(*bound.run(prepared.arrange(Step(*given), asked)))
 
     def _run_once(self, step: Step, asked: str) -> Any:
         """A step with nothing to keep or defer: it has no loop, or the gate refuses it."""

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from attn_seq2seq_kernels.interface import Options, Source, Step
+from attn_seq2seq_kernels.interface import Options, Source, Step, StepFields
 
 from .. import backends, gate
 from ..deferred import Loop, Slots
@@ -84,9 +84,9 @@ class Prepared:
     def choose(self, query: Tensor) -> str:
         return choose_backend(self._settings.backend, self._source, self._dtype, query)
 
-    def bound_for(self, step: Step, asked: str, rows: Rows) -> Bound | None:
+    def bound_for(self, given: StepFields, asked: str, rows: Rows) -> Bound | None:
         """A step that is laid out as an earlier one needs no check and no plan. None if the gate refuses it."""
-        query, features, keep_mask = step
+        query, features, keep_mask = given
         tensors = [query]
         if features is not None:
             tensors.append(features)
@@ -98,7 +98,7 @@ class Prepared:
                 return bound
         if not gate.is_ordinary(query) or not gate.admits(query.device, features, keep_mask):
             return None
-        bound = self.bind(step, asked, rows)
+        bound = self.bind(Step(*given), asked, rows)
         self._bounds.setdefault(kind, []).insert(0, (gate.Precedent(tensors), bound))
         return bound
 

@@ -14,6 +14,7 @@ from ..interface import (
     Results,
     Source,
     Step,
+    StepFields,
     StepGradients,
     Upstream,
     factor_shape,
@@ -102,11 +103,10 @@ class Attention:
     def _view(self, tensor: Tensor) -> View:
         return View(tensor.data_ptr(), *strides_of(tensor, 2, self._heads))
 
-    def _launch(self, kernel: Any, step: Step, *tensors: Tensor | None) -> None:
+    def _launch(self, kernel: Any, given: StepFields, *tensors: Tensor | None) -> None:
         """`tensors` are the last of `Arguments`, from `saved` on."""
-        query = _dense(step.query)
-        features = step.features
-        mask = step.keep_mask
+        query, features, mask = given
+        query = _dense(query)
         rows = query.numel() // query.shape[-1]
         tasks = count_tasks(rows, rows * self._work)
         scratch = self._allocate((tasks * self._scratch_floats,), (1,), torch.float32)
@@ -120,28 +120,27 @@ class Attention:
         own = (rows, queries, tasks, scratch.data_ptr(), query.data_ptr(), *map(address, tensors))
         kernel(tasks, pack_arguments(*self._flat_shared, *feature_view, *mask_view, *own))
 
-    def forward(self, step: Step) -> Results:
+    def forward(self, given: StepFields) -> Results:
         options = self._options
         if self._buffers is None:
-            shapes = result_shapes(self._source, step.query, options)
+            shapes = result_shapes(self._source, Step(*given).query, options)
             shapes = shapes if options.save else shapes._replace(saved=None)
             self._buffers = [buffer(shape) for shape in shapes]
         context, weights, saved = [None if wanted is None else self._allocate(*wanted) for wanted in self._buffers]
-        self._launch(self._forward_kernel, step, saved, context, weights, None, None, None)
+        self._launch(self._forward_kernel, given, saved, context, weights, None, None, None)
         if options.context_dtype != torch.float32:
             context = _dense(context, options.context_dtype)
             weights = _dense(weights, options.weights_dtype)
         return context, weights, saved
 
-    def backward(self, step: Step, saved: Any, upstream: Upstream, need_features: bool) -> StepGradients:
-        query = step.query
-        features = step.features
+    def backward(self, given: StepFields, saved: Any, upstream: Upstream, need_features: bool) -> StepGradients:
+        query, features, _ = given
         like = self._source.keys
         factors = like.new_empty(size=factor_shape(self._source, query, self._options.part))
         grad_query = like.new_empty(size=query.shape)
         grad_features = like.new_empty(size=features.shape) if need_features and features is not None else None
-        given = [_dense(tensor) for tensor in (saved, *upstream)]
-        self._launch(self._backward_kernel, step, *given, factors, grad_query, grad_features)
+        read = [_dense(tensor) for tensor in (saved, *upstream)]
+        self._launch(self._backward_kernel, given, *read, factors, grad_query, grad_features)
         if features is not None:
             grad_features = _dense(grad_features, features.dtype)
         return _dense(grad_query, query.dtype), grad_features, factors

@@ -12,6 +12,7 @@ from ..interface import (
     Results,
     Source,
     Step,
+    StepFields,
     StepGradients,
     Upstream,
     factor_shape,
@@ -57,24 +58,23 @@ class Attention:
         self._forward: _Plan | None = None
         self._backward: tuple[object, Any] = (None, None)  # the last step's layouts, and their plan
 
-    def forward(self, step: Step) -> Results:
+    def forward(self, given: StepFields) -> Results:
         if self._forward is None:
-            self._forward = plan(_plan_forward, (self._source, step), self._options)
+            self._forward = plan(_plan_forward, (self._source, Step(*given)), self._options)
         main, merge, (for_context, for_weights, for_saved, for_partials) = self._forward
         allocate = self._allocate
         context = None if for_context is None else allocate(*for_context)
         weights = None if for_weights is None else allocate(*for_weights)
         saved = None if for_saved is None else allocate(*for_saved)
         partials = None if for_partials is None else allocate(*for_partials)
-        main(*self._shared, self._source.bias, *step, context, weights, saved, partials)
+        main(*self._shared, self._source.bias, *given, context, weights, saved, partials)
         if merge:
             merge(self._source.lengths, context, weights, saved, partials)
         return context, weights, saved
 
-    def backward(self, step: Step, saved: Any, upstream: Upstream, need_features: bool) -> StepGradients:
+    def backward(self, given: StepFields, saved: Any, upstream: Upstream, need_features: bool) -> StepGradients:
         # Less than `plan` looks at: only strides differ between steps, and none of these need be aligned.
-        query = step.query
-        features = step.features
+        query, features, _ = given
         grad_context, grad_weights = upstream
         last_layouts, chosen = self._backward
         layouts = (
@@ -82,7 +82,7 @@ class Attention:
             grad_context is None or grad_context.stride(), grad_weights is None or grad_weights.stride(),
         )  # fmt: skip
         if layouts != last_layouts:
-            chosen = plan(_plan_backward, (self._source, step, upstream), self._options, need_features)
+            chosen = plan(_plan_backward, (self._source, Step(*given), upstream), self._options, need_features)
             self._backward = layouts, chosen
         main, merge, (for_factors, for_query, for_features, for_partials) = chosen
         allocate = self._allocate
