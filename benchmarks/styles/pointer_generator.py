@@ -50,7 +50,8 @@ class Summariser(nn.Module):
         batch, _, encoder_width = encoded.shape
         keys = self.key(encoded.view(-1, encoder_width))
         context = encoded.new_zeros(batch, encoder_width)
-        coverage = torch.zeros_like(real)
+        # From zeros, an untrained model's second weights all but equal the coverage, and rounding picks min's gradient.
+        coverage = real / real.sum(1, keepdim=True)
         zeros = encoded.new_zeros(1, batch, self.lstm.hidden_size)
         state = (zeros, zeros)
         probabilities, overlaps = [], []
