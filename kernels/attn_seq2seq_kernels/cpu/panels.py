@@ -10,7 +10,17 @@ from typing import Any, NamedTuple
 from .compiler import device_function
 from .launch import Kernel, record
 from .simd import LANES, floats, offset, splat, store
-from .tiles import PANEL_COLUMNS, PANEL_ROWS, PANEL_STEPS, REGISTER, Ahead, Matrix, panel_tile, transpose_square
+from .tiles import (
+    PANEL_COLUMNS,
+    PANEL_ROWS,
+    PANEL_STEPS,
+    REGISTER,
+    Ahead,
+    Matrix,
+    divide_up,
+    panel_tile,
+    transpose_square,
+)
 
 _GROUP = math.lcm(PANEL_ROWS, REGISTER)  # rows of the weight: whole tiles, and whole squares
 _SPAN = 256  # inputs at a time, since a long sum that is taken in parts rounds less
@@ -38,7 +48,7 @@ pack_arguments, read_arguments = record(Arguments)
 
 @device_function
 def _count_panels(rows: int) -> int:
-    return (rows + PANEL_COLUMNS - 1) // PANEL_COLUMNS
+    return divide_up(rows, PANEL_COLUMNS)  # type: ignore[no-any-return]
 
 
 @device_function
@@ -98,7 +108,7 @@ def panel_forward(first_task: int, last_task: int, pointer: Any) -> None:
     panels = offset(sums, _GROUP * PANEL_COLUMNS)
     for panel in range(count):
         _fill_panel(offset(panels, panel * inputs * PANEL_COLUMNS), given, panel)
-    pace = (PANEL_ROWS + count - 1) // count
+    pace = divide_up(PANEL_ROWS, count)
     stop = given.outputs * last_task // given.tasks
     for start in range(given.outputs * first_task // given.tasks, stop, _GROUP):
         first = min(start, stop - _GROUP)

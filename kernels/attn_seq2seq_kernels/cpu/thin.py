@@ -22,6 +22,7 @@ from .compiler import device_function
 from .launch import Kernel, count_tasks, record
 from .processor import HAS_AVX2, HAS_AVX512, IS_AMD
 from .simd import floats, offset
+from .strips import add_by_strips
 from .tiles import (
     DOT_COLUMNS,
     DOT_ROWS,
@@ -31,9 +32,9 @@ from .tiles import (
     REGISTER,
     Ahead,
     Matrix,
+    divide_up,
     dot_tile,
     outer_tile,
-    packed_strip,
     room_for_factors,
 )
 
@@ -60,7 +61,7 @@ _LONGEST_SPAN = 1024  # inputs at a time in forward, so that a group stays in th
 _STREAMS = 6  # the size of a group in backward, with very few rows
 _LARGEST_GROUP = MOST_PACKED_ROWS  # and with many, where a large one spreads the cost of adding a tile to the result
 # Processors without AVX-512 have smaller caches with fewer ways, where rows that lie 4 KB apart evict each other. There
-# backward keeps a group together, and for many rows copies each *strip* of its columns before the bands meet it.
+# backward keeps a group together, and leaves many rows to `strips.py`.
 _SMALL_CACHES = not HAS_AVX512
 _PACKS_FROM_ROWS = 9
 _SMALL_GROUP = 1 << 15  # floats, so that it and the next stay in the second level of cache
@@ -87,16 +88,11 @@ pack_arguments, read_arguments = record(Arguments)
 
 
 @device_function
-def _divide_up(size: int, divisor: int) -> int:
-    return (size + divisor - 1) // divisor
-
-
-@device_function
 def _group(index: int, most: int, outputs: int, spread: bool) -> tuple[int, int, int]:
     """(its first row of the weight, the gap between its rows, how many it has)"""
     if spread:
-        gap = _divide_up(outputs, most)
-        return index, gap, _divide_up(outputs - index, gap)
+        gap = divide_up(outputs, most)
+        return index, gap, divide_up(outputs - index, gap)
     return index * most, 1, min(most, outputs - index * most)
 
 
@@ -108,11 +104,11 @@ def thin_forward(first_task: int, last_task: int, pointer: Any) -> None:
     start = outputs * first_task // given.tasks
     own_outputs = outputs * last_task // given.tasks - start
     spread = rows <= _VERY_FEW_ROWS
-    spans = 1 if spread else _divide_up(inputs, _LONGEST_SPAN)
-    span = _divide_up(inputs, spans * REGISTER) * REGISTER
-    bands = _divide_up(rows, DOT_ROWS)
-    pace = 0 if spread else _divide_up(DOT_COLUMNS * REGISTER, bands)  # the processor's own prefetch follows streams
-    for index in range(_divide_up(own_outputs, DOT_COLUMNS)):
+    spans = 1 if spread else divide_up(inputs, _LONGEST_SPAN)
+    span = divide_up(inputs, spans * REGISTER) * REGISTER
+    bands = divide_up(rows, DOT_ROWS)
+    pace = 0 if spread else divide_up(DOT_COLUMNS * REGISTER, bands)  # the processor's own prefetch follows streams
+    for index in range(divide_up(own_outputs, DOT_COLUMNS)):
         first, gap, count = _group(index, DOT_COLUMNS, own_outputs, spread)
         first += start
         bias = Matrix(floats(given.bias, first * given.bias_stride), 0, gap * given.bias_stride)
@@ -147,32 +143,31 @@ def thin_backward(first_task: int, last_task: int, pointer: Any) -> None:
     given = read_arguments(pointer)
     rows, outputs, inputs = given.rows, given.outputs, given.inputs
     most, spread, packs = _backward_grouping(rows, inputs)
-    pace = _divide_up(OUTER_COLUMNS, _divide_up(rows, OUTER_ROWS))
+    pace = divide_up(OUTER_COLUMNS, divide_up(rows, OUTER_ROWS))
     factors = room_for_factors()  # a group's; with constant strides a tile needs one register for all of its rows
     for task in range(first_task, last_task):
         start = outputs * task // given.tasks
         own_outputs = outputs * (task + 1) // given.tasks - start
-        fill(floats(given.result, task * rows * inputs), rows * inputs, 0.0)
-        for index in range(_divide_up(own_outputs, most)):
+        sums = floats(given.result, task * rows * inputs)
+        fill(sums, rows * inputs, 0.0)
+        for index in range(divide_up(own_outputs, most)):
             first, gap, count = _group(index, most, own_outputs, spread)
             first += start
             prefetched = (first + most) * inputs
             for row in range(rows):
                 for column in range(count):
                     factors[row * _LARGEST_GROUP + column] = floats(given.given, row * outputs + first)[column * gap]
+            if packs:
+                weight = floats(given.weight, first * inputs)
+                add_by_strips(sums, Matrix(factors, _LARGEST_GROUP, 1), weight, rows, count, inputs)
+                continue
             for at in range(0, inputs, OUTER_COLUMNS):
                 group = Matrix(floats(given.weight, first * inputs + at), gap * inputs, 1)
-                if packs and at + OUTER_COLUMNS <= inputs:
-                    group = Matrix(packed_strip(group.start, group.row_stride, count), OUTER_COLUMNS, 1)
-                later = at + 2 * OUTER_COLUMNS
-                later_strip = floats(given.weight, (first if later < inputs else first + most - 1) * inputs + later)
                 for row in range(0, rows, OUTER_ROWS):
-                    result = Matrix(floats(given.result, (task * rows + row) * inputs + at), inputs, 1)
+                    result = Matrix(offset(sums, row * inputs + at), inputs, 1)
                     band = Matrix(offset(factors, row * _LARGEST_GROUP), _LARGEST_GROUP, 1)
                     if spread:
                         ahead = Ahead(offset(group.start, inputs), group.row_stride)
-                    elif packs:
-                        ahead = Ahead(later_strip, inputs if row == 0 else 0)  # once is enough
                     else:
                         ahead = Ahead(floats(given.weight, prefetched), pace)
                     outer_tile(result, result, band, group, ahead, min(OUTER_ROWS, rows - row), inputs - at, count)

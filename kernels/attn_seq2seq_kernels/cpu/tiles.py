@@ -15,6 +15,7 @@ from numba.extending import intrinsic
 
 from ..interface import MOST_THIN_ROWS
 from . import emit
+from .compiler import device_function
 from .processor import HAS_AVX512
 
 # The sums take 24 of AVX-512's 32 registers, or 12 of AVX2's 16. The operands take the rest.
@@ -29,8 +30,8 @@ PANEL_COLUMNS = 2 * REGISTER
 PANEL_STEPS = 2  # in each turn of its loop
 BAND = 4  # rows, which fit in either kind of tile on any processor
 BAND_COLUMNS = (4 if HAS_AVX512 else 3) * REGISTER  # of an outer tile of so few rows
+CACHE_LINE = 16  # floats
 
-_CACHE_LINE = 16  # floats
 _INDEX = ir.IntType(64)
 _REGISTER = ir.VectorType(ir.FloatType(), REGISTER)
 
@@ -58,6 +59,11 @@ class _Tile(NamedTuple):
     ahead: Ahead | None
     columns: Any
     inner: Any
+
+
+@device_function
+def divide_up(size: int, divisor: int) -> int:
+    return (size + divisor - 1) // divisor
 
 
 def _element(builder: Any, matrix: Matrix, row: Any, column: Any) -> Any:
@@ -99,7 +105,7 @@ def _prefetch(builder: Any, ahead: Ahead | None, step: Any, floats: int) -> None
     if ahead is None:
         return
     place = builder.gep(ahead.start, [builder.mul(step, ahead.pace)])
-    for line in range(0, floats, _CACHE_LINE):
+    for line in range(0, floats, CACHE_LINE):
         emit.prefetch(builder, place, _INDEX(line), level=2)
 
 
@@ -174,7 +180,7 @@ def _whole_strip(builder: Any, tile: _Tile, lefts: list[Any], columns: int) -> N
         return
     with builder.if_else(builder.icmp_signed("<", tile.ahead.pace, _INDEX(columns))) as (shared, alone):
         with shared:
-            _strip(builder, tile, lefts, starts, _CACHE_LINE)
+            _strip(builder, tile, lefts, starts, CACHE_LINE)
         with alone:
             _strip(builder, tile, lefts, starts, columns)
 
@@ -231,7 +237,7 @@ def packed_strip(_: Any, start: Any, row_stride: Any, rows: Any) -> Any:
     def generate(context: Any, builder: Any, _: Any, values: Any) -> Any:
         start, row_stride, rows = values
         copy = cgutils.alloca_once(builder, ir.FloatType(), MOST_PACKED_ROWS * OUTER_COLUMNS)
-        copy.align = 4 * _CACHE_LINE
+        copy.align = 4 * CACHE_LINE
         source = Matrix(start, row_stride, _INDEX(1))
         target = Matrix(copy, _INDEX(OUTER_COLUMNS), _INDEX(1))
         with cgutils.for_range(builder, rows) as loop:
