@@ -25,10 +25,9 @@ class AttentionSwap(Swap):
         """Whether it pays, nothing is broadcast or promoted, and the layers that the kernel replaces are plain.
 
         `folded` is nothing for a dot score; else the energy layer, and then any layer of location features.
+        Ask `pays.may_take_attention` first, whose no is quicker.
         """
         if type(keys) is not Tensor or type(values) is not Tensor or not may_take_over(self):
-            return False
-        if not pays.may_take_attention(self.attn_seq2seq_backend, keys):
             return False
         if keys.dim() != 3 or values.dim() != 3:
             return False

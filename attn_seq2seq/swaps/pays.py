@@ -230,8 +230,9 @@ def _with_backward(cost: float) -> float:
     return 2 * cost if torch.is_grad_enabled() else cost
 
 
-def may_take_attention(backend: str, keys: Tensor) -> bool:
-    return keys.numel() >= _SMALLEST_ATTENTION or not keys.is_cpu or backends.is_named(backend)
+def may_take_attention(module: Any, keys: Any) -> bool:
+    is_small = _has_a_plain_size(keys) and keys.is_cpu and keys.nbytes < _SMALLEST_ATTENTION * keys.itemsize
+    return not is_small or backends.is_named(module.attn_seq2seq_backend)
 
 
 def attention(backend: str, keys: Tensor, values: Tensor, folded_layers: int, is_kept: bool) -> bool:

@@ -9,6 +9,7 @@ from ..nn.layers import is_plain
 from ..ops import gate
 from .attention import AttentionSwap
 from .base import may_take_over
+from .pays import may_take_attention
 
 
 class ContentBasedAttention(AttentionSwap):
@@ -36,7 +37,8 @@ class ContentBasedAttention(AttentionSwap):
         location = self.mlp_loc if self.has_location else None
         folded = [self.mlp_attn, location] if self.has_location else [self.mlp_attn]
         if not (
-            self.can_attend(keys, enc_states, self.mask, dec_states, folded)
+            may_take_attention(self, keys)
+            and self.can_attend(keys, enc_states, self.mask, dec_states, folded)
             and is_plain(self.softmax, nn.Softmax)
             and self.softmax.dim == -1
             and isinstance(self.scaling, (int, float))

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ..ops.compat import has_hooks
 from .attention import AttentionSwap
+from .pays import may_take_attention
 
 
 class Attention(AttentionSwap):
@@ -24,7 +25,8 @@ class Attention(AttentionSwap):
     ) -> Any:
         location = self.location_layer
         if not (
-            _is_as_released(self, location)
+            may_take_attention(self, processed_memory)
+            and _is_as_released(self, location)
             and self.can_attend(
                 processed_memory, memory, mask, attention_hidden_state, [self.v, location.location_dense]
             )
