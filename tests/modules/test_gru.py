@@ -7,7 +7,7 @@ from torch.utils.checkpoint import checkpoint
 
 from attn_seq2seq.nn import GRUStep
 from attn_seq2seq.ops import deferred
-from machine import DEVICE, Ops
+from machine import DEVICE, Ops, slow
 from oracle import DTYPES, error
 from plain_models import assert_same, with_gradients
 
@@ -26,7 +26,7 @@ def problem(steps=3, width=6, **options):
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize(("width", "bias"), [(1, True), (300, True), (37, False)])
+@pytest.mark.parametrize(("width", "bias"), [slow(1, True), (300, True), (37, False)])
 def test_as_accurate_as_torchs_cell(backend, dtype, width, bias):
     # At width 1 a gradient is three numbers, which eager's rounding may happen to spare. So errors are averaged.
     cells = 24 if width == 1 else 1

@@ -92,7 +92,7 @@ def test_compile_the_autograd_function(backend, passed_twice, counter):
     )
 
 
-@pytest.mark.parametrize("kind", [slow("general"), "location", "none"])
+@pytest.mark.parametrize("kind", [slow("general"), "location", slow("none")])
 def test_compile_the_decoder(backend, kind, counter):
     decoder = make_decoder(kind, backend)
     compiled = torch.compile(decoder, backend=counter, fullgraph=True, dynamic=True)
