@@ -148,6 +148,7 @@ _STYLE_SCORES = {
 STYLED = [_style(name, _STYLE_SCORES[name], training) for name in STYLES for training in _BOTH]
 WITHOUT_ATTENTION = [
     *(Work("no_loop", "none", Shape(f"mlp_{width}", 32, 1, width, width, 1), True) for width in (256, 1024)),
+    Work("no_loop", "none", Shape("mlp_1024_batch_1", 1, 1, 1024, 1024, 1), True),
     Work("no_loop", "none", Shape("transformer", 8, 32, 256, 256, 1), True),
     Work("vocabulary", "none", Shape("language_model", 32, 1, 256, 256, 12), True),
 ]

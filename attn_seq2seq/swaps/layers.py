@@ -46,6 +46,8 @@ def swapped_linear(input: Tensor, weight: Tensor, bias: Tensor | None, module: A
         return functional.linear(input, weight, bias)
     if torch.is_grad_enabled() and pays.can_wait():  # a step like the loop's last would be weighed as that one was
         loop = running_loop(module, 0, (weight, bias))
+        if loop is None and pays.needs_a_loop(module, input, weight) and not is_called_again(module):
+            return first_call(module, functional.linear(input, weight, bias))
         result = None if loop is None else loop.step_as_before(input)
         if result is not None:
             return holding(result, loop)

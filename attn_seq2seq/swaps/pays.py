@@ -105,6 +105,14 @@ def _may_have_few_factors(input: Any, inputs: int, outputs: int) -> bool:
     return input.is_cpu and _outweighs_its_factors(inputs * outputs, factors, _DEFERS_A_LINEAR_FROM)
 
 
+def needs_a_loop(module: Any, input: Any, weight: Any) -> bool:
+    """Whether a Linear in training can do no better than `IN_A_LOOP`, so that its first call need not be weighed."""
+    if type(input) is not Tensor or type(weight) is not nn.Parameter or backends.is_named(module.attn_seq2seq_backend):
+        return False
+    elements = module.in_features * module.out_features
+    return elements < _THIN_PAYS_FROM or not _may_be_thin(input, module.in_features, elements)
+
+
 def linear(backend: str, input: Tensor, weight: Tensor) -> Verdict:
     if not torch.is_grad_enabled():  # all that there is to gain is the thin product, which has sizes of its own
         return Verdict.YES

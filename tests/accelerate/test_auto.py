@@ -118,7 +118,7 @@ def test_a_linear_is_weighed_again_only_when_its_step_changes(monkeypatch):
     monkeypatch.setattr(pays, "may_take_linear", lambda *_: True)
     with our_calls() as counts:
         outputs = [layer(torch.ones(rows, 600)) for rows in (1, 1, 1, 1, 900, 1, 2, 2)]
-    assert [len(call.args[1]) for call in weighed.call_args_list] == [1, 1, 900, 2]
+    assert [len(call.args[1]) for call in weighed.call_args_list] == [1, 900, 2]  # nor at its first call
     assert counts["linear"] == 6
     torch.cat(outputs).sum().backward()
     torch.testing.assert_close(layer.weight.grad, torch.full((600, 600), 909.0))
