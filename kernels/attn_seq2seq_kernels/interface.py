@@ -11,7 +11,7 @@ DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 MAX_WIDTH = 4096
 MAX_FEATURES = 64
 LARGE_WEIGHT = 1 << 18  # elements, from which the CPU's thin products can beat a BLAS
-UNCACHED_WEIGHT = 1 << 21  # and from which they can for a single row
+UNCACHED_WEIGHT = 1 << 21  # and from which they clearly do for a single row
 MOST_THIN_ROWS = 64
 
 

@@ -150,6 +150,7 @@ def test_what_the_kernels_cannot_take(rows, weight):
         ((32,), (512, 1024), 1, True),
         ((3,), (131072, 4), 3, True),
         ((), (528, 4004), 3, processor.IS_AMD),
+        ((), (1024, 1024), 1, processor.IS_AMD),
         ((), (528, 1004), 1, False),
         ((0,), (528, 1004), 1, False),
         ((65,), (1024, 1024), 1, False),

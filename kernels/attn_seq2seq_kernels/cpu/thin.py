@@ -47,11 +47,11 @@ class _Range(NamedTuple):
     rows: range  # with more, a BLAS's copy pays
 
 
-# MKL does one row as fast as a cached weight can be read. On Intel's processors it does so for any weight, and for two
+# MKL does one row as fast as a small weight can be read. On Intel's processors it does so for any weight, and for two
 # rows; and it is faster backward, on any number, if the weight stays in the second level of cache.
 _RANGES = (
     _Range(elements=1 << 19, inputs=256, rows=range(2 if IS_AMD else 3, 33)),
-    _Range(elements=1 << 20, inputs=512, rows=range(2, MOST_THIN_ROWS + 1)),
+    _Range(elements=1 << 20, inputs=512, rows=range(1 if IS_AMD else 2, MOST_THIN_ROWS + 1)),
     _Range(elements=UNCACHED_WEIGHT, inputs=256, rows=range(1 if IS_AMD else 3, 33)),
     _Range(elements=LARGE_WEIGHT, inputs=512, rows=range(2, 33) if IS_AMD else range(0)),
 )
