@@ -11,11 +11,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.profiler import ProfilerActivity, profile
+from torch.profiler import ProfilerActivity, profile, record_function
 from torch.utils._python_dispatch import TorchDispatchMode
 
 _LARGER_THAN_CACHE = {"cpu": 128 << 20, "cuda": 512 << 20}
 _CYCLES_PER_SECOND = 2e9  # about any GPU's clock
+_MEASURED = "the measured run"
 
 
 def synchronize(device: torch.device) -> None:
@@ -123,10 +124,13 @@ def peak_bytes(run: Callable[[], object], device: torch.device) -> int:
         run()
         return torch.cuda.max_memory_allocated(device) - before
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
-        run()
+        run()  # the profiler sees a block freed only if it saw it made, and a model may keep some between runs
+        with record_function(_MEASURED):
+            run()
     raw: Any = profiler.profiler  # the public event list leaves out allocations made inside ops
     events = sorted(raw.kineto_results.events(), key=lambda event: event.start_ns())
-    return max(itertools.accumulate(event.nbytes() for event in events if event.name() == "[memory]"), default=0)
+    measured = itertools.dropwhile(lambda event: event.name() != _MEASURED, events)
+    return max(itertools.accumulate((event.nbytes() for event in measured if event.name() == "[memory]"), initial=0))
 
 
 def sdpa_backend(run: Callable[[], object]) -> str:

@@ -257,3 +257,14 @@ def test_a_stage_names_the_rows_that_it_had_no_time_for(tmp_path):
 
     assert gpu.run_stages([stage._replace(arguments=["-c", "pass"])], tmp_path, 600, has_gpu=True)
     assert summary_of(tmp_path) == ["passed"]
+
+
+def test_peak_memory_counts_the_freeing_of_what_the_last_run_kept():
+    kept = [torch.empty(1 << 20, dtype=torch.uint8)]
+
+    def run():
+        kept.clear()
+        kept.append(torch.empty(1 << 20, dtype=torch.uint8))
+        torch.empty(1 << 10, dtype=torch.uint8)
+
+    assert measure.peak_bytes(run, torch.device("cpu")) == 1 << 10
