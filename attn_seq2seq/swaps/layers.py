@@ -42,12 +42,12 @@ class Linear(Swap):
 
 def swapped_linear(input: Tensor, weight: Tensor, bias: Tensor | None, module: Any) -> Any:
     """`functional.linear`, for a call of this module."""
+    if not torch.compiler.is_compiling() and not is_called_again(module) and pays.needs_a_loop(module, input, weight):
+        return first_call(module, functional.linear(input, weight, bias))
     if not may_take_over(module):
         return functional.linear(input, weight, bias)
     if torch.is_grad_enabled() and pays.can_wait():  # a step like the loop's last would be weighed as that one was
         loop = running_loop(module, 0, (weight, bias))
-        if loop is None and pays.needs_a_loop(module, input, weight) and not is_called_again(module):
-            return first_call(module, functional.linear(input, weight, bias))
         result = None if loop is None else loop.step_as_before(input)
         if result is not None:
             return holding(result, loop)

@@ -4,6 +4,7 @@ None of this is kept on a module, so copies, replicas and threads share nothing.
 dies with the graph.
 """
 
+import functools
 import operator
 import threading
 import weakref
@@ -41,25 +42,24 @@ def holding(result: Tensor, loop: object) -> Tensor:
     return result
 
 
-class _FirstCall:
-    had_backward = False
-
-    def end(self, *_: object) -> None:
-        self.had_backward = True
-
-
-_first_calls: weakref.WeakValueDictionary[_Key, _FirstCall] = weakref.WeakValueDictionary()
+# By module and thread. Every layer of a plain MLP comes here, and a WeakValueDictionary would slow it.
+_first_calls: dict[tuple[int, int], weakref.ref[Any]] = {}
 
 
 def is_called_again(module: object) -> bool:
     """Whether the graph of a `first_call` is alive, and still awaits its backward pass."""
-    first = _first_calls.get(_key(module, 0))
-    return first is not None and not first.had_backward
+    return (id(module), threading.get_ident()) in _first_calls
 
 
 def first_call(module: object, result: Tensor) -> Tensor:
     """For a result of torch's own code."""
-    if result.grad_fn is not None:
-        first = _first_calls[_key(module, 0)] = _FirstCall()
-        result.grad_fn.register_prehook(first.end)
+    node = result.grad_fn
+    if node is not None:
+        key = id(module), threading.get_ident()
+
+        def end(_: object) -> None:
+            _first_calls.pop(key, None)
+
+        _first_calls[key] = weakref.ref(end, functools.partial(_first_calls.pop, key))  # the node alone holds `end`
+        node.register_prehook(end)
     return result

@@ -106,11 +106,13 @@ def _may_have_few_factors(input: Any, inputs: int, outputs: int) -> bool:
 
 
 def needs_a_loop(module: Any, input: Any, weight: Any) -> bool:
-    """Whether a Linear in training can do no better than `IN_A_LOOP`, so that its first call need not be weighed."""
-    if type(input) is not Tensor or type(weight) is not nn.Parameter or backends.is_named(module.attn_seq2seq_backend):
+    """Whether a Linear can do no better than `IN_A_LOOP`, so that its first call need not be weighed."""
+    if not torch.is_grad_enabled() or type(input) is not Tensor or type(weight) is not nn.Parameter:
         return False
     elements = module.in_features * module.out_features
-    return elements < _THIN_PAYS_FROM or not _may_be_thin(input, module.in_features, elements)
+    if elements >= _THIN_PAYS_FROM and _may_be_thin(input, module.in_features, elements):
+        return False
+    return not backends.is_named(module.attn_seq2seq_backend)
 
 
 def linear(backend: str, input: Tensor, weight: Tensor) -> Verdict:

@@ -1,18 +1,20 @@
 """When "auto" takes over a call, and when the module runs its own code."""
 
 import copy
+import gc
 from unittest import mock
 
 import pytest
 import torch
 from named import ALL_PARTS, Attention, Loop
 from torch import nn
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint
 from twins import Decoder, assert_alike, our_calls, tokens, trained, twins
 
 from attn_seq2seq import accelerate
 from attn_seq2seq.ops import backends
-from attn_seq2seq.swaps import pays
+from attn_seq2seq.swaps import loops, pays
 from attn_seq2seq.swaps.rewrite import found_in
 from benchmarks import libraries
 
@@ -103,6 +105,28 @@ def test_a_layer_is_taken_from_its_second_call_before_a_backward_pass(layer, giv
     assert not counts
     assert taken_in_a_loop(fast, given) == 2
     assert_alike(lambda model: trained(model, run=lambda own: [own(given) for _ in range(3)]), plain, fast)
+
+
+@pytest.mark.parametrize(
+    "through",
+    [
+        lambda layer, given: torch.func.grad(lambda rows: (layer(rows) * layer(rows)).sum())(given),
+        lambda layer, given: torch.func.vmap(layer)(given),
+        lambda layer, given: torch.func.jvp(layer, (given,), (given,))[1],
+        lambda layer, given: make_fx(layer)(given)(given),
+        lambda layer, given: torch.export.export(layer, (given,)).module()(given),
+        lambda layer, given: torch.compile(layer, backend="eager", fullgraph=True)(given),
+    ],
+    ids=["grad", "vmap", "jvp", "make_fx", "export", "compile"],
+)
+def test_a_first_call_that_is_traced_runs_torchs_code_and_leaves_nothing(through):
+    plain, fast = twins(nn.Linear(600, 600), "auto", "cpu")
+    given = torch.randn(1, 600)
+    with our_calls() as counts:
+        assert torch.equal(through(fast, given), through(plain, given))
+    assert not counts
+    gc.collect()
+    assert not loops.is_called_again(fast)
 
 
 def taken_in_a_loop(layer, given):
