@@ -14,9 +14,10 @@ from machine import child_environment
 
 pytest.importorskip("numba")
 
-from attn_seq2seq_kernels.cpu import launch, panels, processor, thin
+from attn_seq2seq_kernels.cpu import launch, panels, processor, streams, thin
 
 pytestmark = [pytest.mark.numba, pytest.mark.skipif(not processor.HAS_AVX2, reason="it is used on x86 alone")]
+OWN_BACKWARD = thin.thin_backward if processor.HAS_AVX512 else streams.stream_backward
 
 
 @pytest.fixture
@@ -31,6 +32,14 @@ def launched(monkeypatch):
 
     monkeypatch.setattr(launch.Kernel, "__call__", spy)
     return kernels
+
+
+@pytest.fixture(params=["tiles", "streams"])
+def either_backward(request, launched, monkeypatch):
+    """Both kernels run on any processor."""
+    monkeypatch.setattr(thin, "HAS_AVX512", request.param == "tiles")
+    yield
+    assert (thin.thin_backward if request.param == "tiles" else streams.stream_backward) in launched
 
 
 def whole_numbers(*shape):
@@ -50,7 +59,7 @@ def before_a_protected_page(tensor):
 
 @pytest.mark.parametrize("count", [1, 3])
 @pytest.mark.parametrize(("outputs", "inputs"), [(1, 1), (5, 15), (7, 48), (64, 97), (389, 131), (25, 2063)])
-def test_every_edge_of_a_tile(threads, poisoned_buffers, monkeypatch, count, outputs, inputs):
+def test_every_edge_of_a_tile(threads, poisoned_buffers, either_backward, monkeypatch, count, outputs, inputs):
     threads(count)
     monkeypatch.setattr(launch, "_WORK_PER_TASK", 1)
     weight = before_a_protected_page(whole_numbers(outputs, inputs))
@@ -106,7 +115,7 @@ def test_sizes_that_panels_do_not_suit(threads, launched, monkeypatch, rows, out
 @pytest.mark.parametrize("poison", [torch.nan, torch.inf])
 @pytest.mark.parametrize("where", ["rows", "weight"])
 @pytest.mark.parametrize("index", [(0, 0), (1, 0), (-1, -1)])
-def test_what_is_not_finite_shows_as_in_a_matmul(rows, poison, where, index):
+def test_what_is_not_finite_shows_as_in_a_matmul(either_backward, rows, poison, where, index):
     given = {"rows": whole_numbers(rows, 54), "weight": whole_numbers(54, 54)}
     given[where][index] = poison
     x, weight = given.values()
@@ -117,7 +126,7 @@ def test_what_is_not_finite_shows_as_in_a_matmul(rows, poison, where, index):
 @pytest.mark.skipif(not processor.HAS_AVX512, reason="the other tests run on those tiles")
 def test_the_tiles_for_avx2():
     avx2 = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma"}
-    command = [sys.executable, "-m", "pytest", "-q", __file__, "-k", "every_edge or not_finite"]
+    command = [sys.executable, "-m", "pytest", "-q", __file__, "-k", "(every_edge or not_finite) and not tiles-"]
     done = subprocess.run(command, env=child_environment() | avx2, cwd=Path(__file__).parent, capture_output=True)
     assert done.returncode == 0 and b"skipped" not in done.stdout, done.stdout.decode()
 
@@ -174,7 +183,7 @@ def test_a_linear_step(threads, poisoned_buffers, launched, rows, sizes, count, 
 
     torch.testing.assert_close(outcome(LinearStep(linear)), outcome(linear))
     forward = panels.panel_forward if rows in ((32,), (64,)) else thin.thin_forward
-    assert launched == ({forward, thin.thin_backward} if by_kernel else set())
+    assert launched == ({forward, OWN_BACKWARD} if by_kernel else set())
 
 
 @pytest.mark.parametrize("kind", ["GRU", "LSTM"])
@@ -189,4 +198,4 @@ def test_cells_with_large_weights(poisoned_buffers, launched, kind):
 
     got = outcome((GRUStep if kind == "GRU" else LSTMStep)(cell, backend="numba"))
     torch.testing.assert_close(got, outcome(cell), atol=1e-4, rtol=1e-5)
-    assert launched >= {thin.thin_forward, thin.thin_backward}
+    assert launched >= {thin.thin_forward, OWN_BACKWARD}

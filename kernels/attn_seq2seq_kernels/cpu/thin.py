@@ -4,7 +4,7 @@ A BLAS first copies the weight into panels, which pays only if many rows use the
 a *group* of its rows at a time. Each *band* of the given rows meets that group in register tiles, while the next group
 is prefetched. With very few rows that reading is all the cost, and a core reads several streams that lie far apart
 faster than one, so there a group's rows are spread over the whole weight. Rows that fill whole registers go forward
-by `panels.py`.
+by `panels.py`, and without AVX-512 all go backward by `streams.py`.
 """
 
 import ctypes
@@ -16,17 +16,16 @@ import torch
 from torch import Tensor
 
 from ..interface import LARGE_WEIGHT, MOST_THIN_ROWS, UNCACHED_WEIGHT
-from . import panels
+from . import panels, streams
 from .blocks import fill
 from .compiler import device_function
 from .launch import Kernel, count_tasks, record
 from .processor import HAS_AVX2, HAS_AVX512, IS_AMD
 from .simd import floats, offset
-from .strips import add_by_strips
 from .tiles import (
     DOT_COLUMNS,
     DOT_ROWS,
-    MOST_PACKED_ROWS,
+    LARGEST_GROUP,
     OUTER_COLUMNS,
     OUTER_ROWS,
     REGISTER,
@@ -59,11 +58,6 @@ _RANGES = (
 _VERY_FEW_ROWS = 4
 _LONGEST_SPAN = 1024  # inputs at a time in forward, so that a group stays in the first level of cache
 _STREAMS = 6  # the size of a group in backward, with very few rows
-_LARGEST_GROUP = MOST_PACKED_ROWS  # and with many, where a large one spreads the cost of adding a tile to the result
-# Processors without AVX-512 have smaller caches with fewer ways, where rows that lie 4 KB apart evict each other. There
-# backward keeps a group together, and leaves many rows to `strips.py`.
-_SMALL_CACHES = not HAS_AVX512
-_PACKS_FROM_ROWS = 9
 _SMALL_GROUP = 1 << 15  # floats, so that it and the next stay in the second level of cache
 _OUTPUTS_PER_TASK = 128  # in backward, where each task has sums of its own
 _ZERO = ctypes.c_float(0)
@@ -125,24 +119,14 @@ def thin_forward(first_task: int, last_task: int, pointer: Any) -> None:
                 prefetched += inner // REGISTER * pace
 
 
-@device_function
-def _backward_grouping(rows: int, inputs: int) -> tuple[int, bool, bool]:
-    """(the most rows of the weight in a group, whether they are spread, whether its strips are packed)"""
-    if not _SMALL_CACHES:
-        spread = rows <= _VERY_FEW_ROWS
-        fitting = max(_SMALL_GROUP // max(inputs, 1), _LARGEST_GROUP // 2)
-        return _STREAMS if spread else min(fitting, 4 * rows, _LARGEST_GROUP), spread, False
-    if rows >= _PACKS_FROM_ROWS:
-        return _LARGEST_GROUP, False, True
-    return max(min(_SMALL_GROUP // max(inputs, 1), 8 * rows, 32), 8), False, False
-
-
 @Kernel
 def thin_backward(first_task: int, last_task: int, pointer: Any) -> None:
     """result (tasks, rows, inputs) = given @ weight, each task over its own outputs"""
     given = read_arguments(pointer)
     rows, outputs, inputs = given.rows, given.outputs, given.inputs
-    most, spread, packs = _backward_grouping(rows, inputs)
+    spread = rows <= _VERY_FEW_ROWS
+    fitting = max(_SMALL_GROUP // max(inputs, 1), LARGEST_GROUP // 2)
+    most = _STREAMS if spread else min(fitting, 4 * rows, LARGEST_GROUP)
     pace = divide_up(OUTER_COLUMNS, divide_up(rows, OUTER_ROWS))
     factors = room_for_factors()  # a group's; with constant strides a tile needs one register for all of its rows
     for task in range(first_task, last_task):
@@ -156,16 +140,12 @@ def thin_backward(first_task: int, last_task: int, pointer: Any) -> None:
             prefetched = (first + most) * inputs
             for row in range(rows):
                 for column in range(count):
-                    factors[row * _LARGEST_GROUP + column] = floats(given.given, row * outputs + first)[column * gap]
-            if packs:
-                weight = floats(given.weight, first * inputs)
-                add_by_strips(sums, Matrix(factors, _LARGEST_GROUP, 1), weight, rows, count, inputs)
-                continue
+                    factors[row * LARGEST_GROUP + column] = floats(given.given, row * outputs + first)[column * gap]
             for at in range(0, inputs, OUTER_COLUMNS):
                 group = Matrix(floats(given.weight, first * inputs + at), gap * inputs, 1)
                 for row in range(0, rows, OUTER_ROWS):
                     result = Matrix(offset(sums, row * inputs + at), inputs, 1)
-                    band = Matrix(offset(factors, row * _LARGEST_GROUP), _LARGEST_GROUP, 1)
+                    band = Matrix(offset(factors, row * LARGEST_GROUP), LARGEST_GROUP, 1)
                     if spread:
                         ahead = Ahead(offset(group.start, inputs), group.row_stride)
                     else:
@@ -223,6 +203,11 @@ def backward(grad: Tensor, weight: Tensor) -> Tensor:
         raise ValueError(f"the thin product takes up to {MOST_THIN_ROWS} rows, got {rows}")
     tasks = count_tasks(outputs // _OUTPUTS_PER_TASK, outputs * width)
     sums = grad.new_empty(*leading, width) if tasks == 1 else grad.new_empty(tasks, *leading, width)
-    tensors = weight.data_ptr(), *_NO_BIAS, grad.data_ptr(), sums.data_ptr()
-    thin_backward(tasks, pack_arguments(rows, outputs, width, tasks, *tensors))
+    leading_fields = rows, outputs, width, tasks, weight.data_ptr()
+    tensors = grad.data_ptr(), sums.data_ptr()
+    if HAS_AVX512:
+        thin_backward(tasks, pack_arguments(*leading_fields, *_NO_BIAS, *tensors))
+    else:
+        scratch = grad.new_empty(tasks, streams.scratch_floats(rows, width))
+        streams.stream_backward(tasks, streams.pack_arguments(*leading_fields, *tensors, scratch.data_ptr()))
     return sums if tasks == 1 else sums.sum(0)

@@ -24,14 +24,14 @@ DOT_ROWS = 4
 DOT_COLUMNS = 6 if HAS_AVX512 else 3
 OUTER_ROWS = 8 if HAS_AVX512 else 4
 OUTER_COLUMNS = 3 * REGISTER
-MOST_PACKED_ROWS = 64
+LARGEST_GROUP = 64  # rows of the weight in backward, where many spread the cost of adding a tile to the result
 PANEL_ROWS = 8 if HAS_AVX512 else 6
 PANEL_COLUMNS = 2 * REGISTER
 PANEL_STEPS = 2  # in each turn of its loop
 BAND = 4  # rows, which fit in either kind of tile on any processor
 BAND_COLUMNS = (4 if HAS_AVX512 else 3) * REGISTER  # of an outer tile of so few rows
-CACHE_LINE = 16  # floats
 
+_CACHE_LINE = 16  # floats
 _INDEX = ir.IntType(64)
 _REGISTER = ir.VectorType(ir.FloatType(), REGISTER)
 
@@ -105,7 +105,7 @@ def _prefetch(builder: Any, ahead: Ahead | None, step: Any, floats: int) -> None
     if ahead is None:
         return
     place = builder.gep(ahead.start, [builder.mul(step, ahead.pace)])
-    for line in range(0, floats, CACHE_LINE):
+    for line in range(0, floats, _CACHE_LINE):
         emit.prefetch(builder, place, _INDEX(line), level=2)
 
 
@@ -180,7 +180,7 @@ def _whole_strip(builder: Any, tile: _Tile, lefts: list[Any], columns: int) -> N
         return
     with builder.if_else(builder.icmp_signed("<", tile.ahead.pace, _INDEX(columns))) as (shared, alone):
         with shared:
-            _strip(builder, tile, lefts, starts, CACHE_LINE)
+            _strip(builder, tile, lefts, starts, _CACHE_LINE)
         with alone:
             _strip(builder, tile, lefts, starts, columns)
 
@@ -222,31 +222,12 @@ def _define(write_tile: Callable[[Any, _Tile, int], None], row_counts: Sequence[
 
 @intrinsic
 def room_for_factors(_: Any) -> Any:
-    """(MOST_THIN_ROWS, MOST_PACKED_ROWS) floats, on the caller's stack."""
+    """(MOST_THIN_ROWS, LARGEST_GROUP) floats, on the caller's stack."""
 
     def generate(context: Any, builder: Any, *_: Any) -> Any:
-        return cgutils.alloca_once(builder, ir.FloatType(), MOST_THIN_ROWS * MOST_PACKED_ROWS)
+        return cgutils.alloca_once(builder, ir.FloatType(), MOST_THIN_ROWS * LARGEST_GROUP)
 
     return types.CPointer(types.float32)(), generate
-
-
-@intrinsic
-def packed_strip(_: Any, start: Any, row_stride: Any, rows: Any) -> Any:
-    """A contiguous copy of `OUTER_COLUMNS` floats from each of up to `MOST_PACKED_ROWS` rows, until the next call."""
-
-    def generate(context: Any, builder: Any, _: Any, values: Any) -> Any:
-        start, row_stride, rows = values
-        copy = cgutils.alloca_once(builder, ir.FloatType(), MOST_PACKED_ROWS * OUTER_COLUMNS)
-        copy.align = 4 * CACHE_LINE
-        source = Matrix(start, row_stride, _INDEX(1))
-        target = Matrix(copy, _INDEX(OUTER_COLUMNS), _INDEX(1))
-        with cgutils.for_range(builder, rows) as loop:
-            for at in map(_INDEX, range(0, OUTER_COLUMNS, REGISTER)):
-                part = emit.load(builder, _row(builder, source, loop.index), at, REGISTER)
-                emit.store(builder, _row(builder, target, loop.index), at, part)
-        return copy
-
-    return start(start, types.int64, types.int64), generate
 
 
 @intrinsic
