@@ -5,11 +5,12 @@ panel, and no sum has lanes to add up. A square or a group that would cross an e
 """
 
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 from .compiler import device_function
-from .launch import Kernel, record
+from .launch import Kernel
 from .simd import LANES, floats, offset, splat, store
+from .thin_arguments import Arguments, read_arguments
 from .tiles import (
     PANEL_COLUMNS,
     PANEL_ROWS,
@@ -26,24 +27,6 @@ _GROUP = math.lcm(PANEL_ROWS, REGISTER)  # rows of the weight: whole tiles, and 
 _SPAN = 256  # inputs at a time, since a long sum that is taken in parts rounds less
 _LEAST_FILL = 7 / 8
 _LARGEST_COPY = 1 << 17  # floats, so that the panels stay in the second level of cache
-
-
-class Arguments(NamedTuple):
-    """All are contiguous."""
-
-    rows: int
-    outputs: int
-    inputs: int
-    tasks: int
-    weight: int  # (outputs, inputs)
-    bias: int
-    bias_stride: int
-    given: int
-    result: int
-    scratch: int  # `scratch_floats` for each task
-
-
-pack_arguments, read_arguments = record(Arguments)
 
 
 @device_function

@@ -5,32 +5,17 @@ met them all. So here the weight is what stays in registers: a vector from each 
 and in order. The sums pass by them, two rows at a time, from a buffer of (inputs / LANES, rows, LANES).
 """
 
-from typing import Any, NamedTuple
+from typing import Any
 
 from .blocks import fill, padded
 from .compiler import device_function
-from .launch import Kernel, record
+from .launch import Kernel
 from .simd import LANES, floats, fma, load, load_within, offset, prefetch, store, store_within
+from .thin_arguments import Arguments, read_arguments
 
 _STREAMS = 5  # ten of AVX2's registers; the sums take four, and their factors two
 _FACTORS_PER_ROW = LANES // 2  # room for them, so that a pair of rows fills a vector
 _AHEAD = 4 * LANES
-
-
-class Arguments(NamedTuple):
-    """All are contiguous."""
-
-    rows: int
-    outputs: int
-    inputs: int
-    tasks: int
-    weight: int  # (outputs, inputs)
-    given: int
-    result: int
-    scratch: int  # `scratch_floats` for each task
-
-
-pack_arguments, read_arguments = record(Arguments)
 
 
 @device_function

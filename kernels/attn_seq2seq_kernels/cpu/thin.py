@@ -7,7 +7,6 @@ faster than one, so there a group's rows are spread over the whole weight. Rows 
 by `panels.py`, and without AVX-512 all go backward by `streams.py`.
 """
 
-import ctypes
 import functools
 import math
 from typing import Any, NamedTuple
@@ -19,9 +18,10 @@ from ..interface import LARGE_WEIGHT, MOST_THIN_ROWS, UNCACHED_WEIGHT
 from . import panels, streams
 from .blocks import fill
 from .compiler import device_function
-from .launch import Kernel, count_tasks, record
+from .launch import Kernel, count_tasks
 from .processor import HAS_AVX2, HAS_AVX512, IS_AMD
 from .simd import floats, offset
+from .thin_arguments import NO_BIAS, NO_SCRATCH, pack_arguments, read_arguments
 from .tiles import (
     DOT_COLUMNS,
     DOT_ROWS,
@@ -60,25 +60,6 @@ _LONGEST_SPAN = 1024  # inputs at a time in forward, so that a group stays in th
 _STREAMS = 6  # the size of a group in backward, with very few rows
 _SMALL_GROUP = 1 << 15  # floats, so that it and the next stay in the second level of cache
 _OUTPUTS_PER_TASK = 128  # in backward, where each task has sums of its own
-_ZERO = ctypes.c_float(0)
-_NO_BIAS = ctypes.addressof(_ZERO), 0  # an address and a stride
-
-
-class Arguments(NamedTuple):
-    """All are contiguous."""
-
-    rows: int
-    outputs: int
-    inputs: int
-    tasks: int
-    weight: int  # (outputs, inputs)
-    bias: int
-    bias_stride: int
-    given: int
-    result: int
-
-
-pack_arguments, read_arguments = record(Arguments)
 
 
 @device_function
@@ -182,14 +163,14 @@ def forward(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tenso
     *leading, _ = inputs.shape
     result = inputs.new_empty(*leading, outputs)
     tasks = count_tasks(outputs, outputs * width)
-    bias_fields = _NO_BIAS if bias is None else (bias.data_ptr(), 1)
-    tensors = weight.data_ptr(), *bias_fields, inputs.data_ptr(), result.data_ptr()
     rows = math.prod(leading)
+    bias_fields = NO_BIAS if bias is None else (bias.data_ptr(), 1)
+    fields = rows, outputs, width, tasks, weight.data_ptr(), *bias_fields, inputs.data_ptr(), result.data_ptr()
     if panels.suits(rows, outputs // tasks, width):
         scratch = inputs.new_empty(tasks, panels.scratch_floats(rows, width))
-        panels.panel_forward(tasks, panels.pack_arguments(rows, outputs, width, tasks, *tensors, scratch.data_ptr()))
+        panels.panel_forward(tasks, pack_arguments(*fields, scratch.data_ptr()))
     else:
-        thin_forward(tasks, pack_arguments(rows, outputs, width, tasks, *tensors))
+        thin_forward(tasks, pack_arguments(*fields, NO_SCRATCH))
     return result
 
 
@@ -203,11 +184,10 @@ def backward(grad: Tensor, weight: Tensor) -> Tensor:
         raise ValueError(f"the thin product takes up to {MOST_THIN_ROWS} rows, got {rows}")
     tasks = count_tasks(outputs // _OUTPUTS_PER_TASK, outputs * width)
     sums = grad.new_empty(*leading, width) if tasks == 1 else grad.new_empty(tasks, *leading, width)
-    leading_fields = rows, outputs, width, tasks, weight.data_ptr()
-    tensors = grad.data_ptr(), sums.data_ptr()
+    fields = rows, outputs, width, tasks, weight.data_ptr(), *NO_BIAS, grad.data_ptr(), sums.data_ptr()
     if HAS_AVX512:
-        thin_backward(tasks, pack_arguments(*leading_fields, *_NO_BIAS, *tensors))
+        thin_backward(tasks, pack_arguments(*fields, NO_SCRATCH))
     else:
         scratch = grad.new_empty(tasks, streams.scratch_floats(rows, width))
-        streams.stream_backward(tasks, streams.pack_arguments(*leading_fields, *tensors, scratch.data_ptr()))
+        streams.stream_backward(tasks, pack_arguments(*fields, scratch.data_ptr()))
     return sums if tasks == 1 else sums.sum(0)
