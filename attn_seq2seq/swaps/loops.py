@@ -42,20 +42,20 @@ def holding(result: Tensor, loop: object) -> Tensor:
     return result
 
 
-# By module and thread. Every layer of a plain MLP comes here, and a WeakValueDictionary would slow it.
-_first_calls: dict[tuple[int, int], weakref.ref[Any]] = {}
+# Every layer of a plain MLP comes here, and a WeakValueDictionary would slow it.
+_first_calls: dict[_Key, weakref.ref[Any]] = {}
 
 
 def is_called_again(module: object) -> bool:
     """Whether the graph of a `first_call` is alive, and still awaits its backward pass."""
-    return (id(module), threading.get_ident()) in _first_calls
+    return _key(module, 0) in _first_calls
 
 
 def first_call(module: object, result: Tensor) -> Tensor:
     """For a result of torch's own code."""
     node = result.grad_fn
     if node is not None:
-        key = id(module), threading.get_ident()
+        key = _key(module, 0)
 
         def end(_: object) -> None:
             _first_calls.pop(key, None)
