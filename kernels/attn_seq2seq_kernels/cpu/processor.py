@@ -14,4 +14,3 @@ def _has(feature: str) -> bool:
 
 HAS_AVX2 = _has("avx2") and _has("fma")
 HAS_AVX512 = _has("avx512f")
-IS_AMD = _has("sse4a")  # which no other maker has

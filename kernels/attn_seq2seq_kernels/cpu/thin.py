@@ -15,11 +15,12 @@ import torch
 from torch import Tensor
 
 from ..interface import LARGE_WEIGHT, MOST_THIN_ROWS, UNCACHED_WEIGHT
+from ..maker import IS_AMD
 from . import panels, streams
 from .blocks import fill
 from .compiler import device_function
 from .launch import Kernel, count_tasks
-from .processor import HAS_AVX2, HAS_AVX512, IS_AMD
+from .processor import HAS_AVX2, HAS_AVX512
 from .simd import floats, offset
 from .thin_arguments import NO_BIAS, NO_SCRATCH, pack_arguments, read_arguments
 from .tiles import (
@@ -145,11 +146,11 @@ def suits(rows: Tensor, weight: Tensor) -> bool:
 def row_counts(weight: Tensor) -> frozenset[int]:
     """For how many rows they would."""
     is_readable = weight.dim() == 2 and weight.dtype == torch.float32 and weight.is_contiguous()
-    return _row_counts(*weight.shape) if is_readable else frozenset()
+    return row_counts_for(*weight.shape) if is_readable else frozenset()
 
 
 @functools.cache
-def _row_counts(outputs: int, inputs: int) -> frozenset[int]:
+def row_counts_for(outputs: int, inputs: int) -> frozenset[int]:
     if not HAS_AVX2:  # off x86, a BLAS may have a matrix unit
         return frozenset()
     ranges = [own.rows for own in _RANGES if outputs * inputs >= own.elements and inputs >= own.inputs]
