@@ -1,6 +1,7 @@
 """Fused attention for recurrent decoders."""
 
-from . import nn, search
+from . import nn as nn  # not in `__all__`, where it would replace the user's `torch.nn`
+from . import search
 from .nn import AttentionEncoderDecoder
 from .ops.attention.functional import FusedAttention, attend
 from .ops.attention.memory import AttentionMemory
@@ -20,7 +21,6 @@ __all__ = [
     "accelerate",
     "attend",
     "autotune",
-    "nn",
     "restore",
     "search",
 ]

@@ -14,6 +14,7 @@ import attn_seq2seq
 from attn_seq2seq import check, cli, demo
 from attn_seq2seq.cli import main
 from attn_seq2seq.ops.attention import eager_additive
+from attn_seq2seq.swaps.rewrite import is_named
 from machine import DEVICE, HAS_GPU, HAS_NUMBA, ROOT, child_environment, running_kernels
 
 
@@ -109,7 +110,13 @@ def test_the_readmes_autotune_line_prints_a_report(capsys):
 def test_the_readmes_named_form_changes_the_demos_model():
     model = demo.Captioner(5, 8, 8)
     exec(readme_examples()[1], {"model": model})
-    assert type(model.attention) is not demo.TutorialAttention and isinstance(model.attention, demo.TutorialAttention)
+    assert is_named(model.attention) and type(model.attention) is demo.TutorialAttention
+
+
+def test_a_star_import_leaves_the_users_nn():
+    names = {}
+    exec("from torch import nn; from attn_seq2seq import *", names)
+    assert names["nn"] is torch.nn and "accelerate" in names and attn_seq2seq.nn.GRUStep
 
 
 def test_the_readmes_before_and_after_agree():
