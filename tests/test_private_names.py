@@ -15,8 +15,8 @@ from machine import ROOT, child_environment
 SOURCES = [*ROOT.glob("attn_seq2seq/**/*.py"), *ROOT.glob("kernels/**/*.py")]
 OTHER_LIBRARIES = {
     *("_asdict", "_fields", "_make", "_replace"),  # a NamedTuple's, and public
-    "_check_input_shapes_forward",  # JoeyNMT's, which a swap asks for before it is installed
-    "_get_alignment_energies",  # likewise torchaudio's
+    "_check_input_shapes_forward",  # JoeyNMT's, which its released `forward` calls too
+    "_get_alignment_energies",  # torchaudio's, which a swap compares with the released one
     "_data",  # Python's, in `os.environ`; without it the lookup is only slower
     "_library",  # Numba's
 }
@@ -56,7 +56,7 @@ def _is_about_text(node):
 
 def test_no_other_file_uses_a_private_name():
     trees = {path: ast.parse(path.read_text(encoding="utf-8")) for path in SOURCES}
-    del trees[ROOT / "attn_seq2seq/ops/compat.py"]
+    trees = {path: tree for path, tree in trees.items() if path.name != "compat.py"}
     defined = {path: set(defined_in(tree)) for path, tree in trees.items()}
     torchs = {*dir(torch), *dir(torch.Tensor), *dir(torch.nn.Module())}
     allowed = set().union(*defined.values()) - torchs | OTHER_LIBRARIES
@@ -73,6 +73,9 @@ def test_each_name_may_be_gone():
     for name, outcome in found.items():
         torch.testing.assert_close(outcome["numbers"], whole["numbers"], atol=1e-5, rtol=1e-5, msg=name)
         assert [name.replace(":", ".") in warning for warning in outcome["warnings"]] == [True], name
+    only_save_time = {name for name, outcome in found.items() if outcome["is_on_our_path"]}
+    assert {"torch:_C._dynamo.guards._empty_strided_cuda", "torch:_C._FunctionBase"} <= only_save_time
+    assert "torch:_C._current_graph_task_id" not in only_save_time
 
 
 def test_without_dynamos_tracer_no_two_calls_share_a_graph(monkeypatch):

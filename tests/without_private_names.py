@@ -100,9 +100,15 @@ def without(missing):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         with hidden(missing, probed):
-            import attn_seq2seq  # noqa: F401
+            import attn_seq2seq
         numbers = use_everything()
-    return {"probed": probed, "numbers": numbers, "warnings": [str(each.message) for each in caught]}
+        context, _ = attn_seq2seq.attend(torch.ones(1, 2, requires_grad=True), torch.ones(1, 3, 2), backend="eager")
+    return {
+        "probed": probed,
+        "numbers": numbers,
+        "is_on_our_path": "AttentionStep" in context.grad_fn.name(),
+        "warnings": [str(each.message) for each in caught],
+    }
 
 
 if __name__ == "__main__":

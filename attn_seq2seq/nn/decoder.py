@@ -34,7 +34,7 @@ class _FusedCell:
         self._weight = cell.weight_ih
         self._bias = cell.bias_ih
         feed_weight = self._weight[:, cell.input_size - cell.hidden_size :] if input_feeding else None
-        self._loop = CellLoop(GRU, Weights(cell.weight_hh, cell.bias_hh, feed_weight, None), backend, "GRU step")
+        self._loop = CellLoop(Weights(cell.weight_hh, cell.bias_hh, feed_weight, None), GRU, backend, "GRU step")
 
     def read(self, embedded: Tensor) -> Tensor:
         return nn.functional.linear(embedded, self._weight[:, : embedded.shape[-1]], self._bias)

@@ -7,18 +7,30 @@ A layer is *plain* if calling it would do nothing but its class's arithmetic on 
 """
 
 import warnings
-from typing import Any, ClassVar
+from collections.abc import Sequence
+from types import BuiltinFunctionType, FunctionType
+from typing import Any
 
+import torch
 from torch import nn
+from torch.nn import functional
 
 from ..ops import compat
 from ..ops.cells.affine import Weights
 
+_RECURRENT_FUNCTIONS = {nn.GRUCell: "gru_cell", nn.LSTMCell: "lstm_cell", nn.GRU: "gru", nn.LSTM: "lstm"}
+_FUNCTIONS: dict[type, tuple[tuple[Any, str], ...]] = {
+    nn.Linear: ((functional, "linear"),),
+    nn.Embedding: ((functional, "embedding"), (torch, "embedding")),
+    nn.Softmax: ((functional, "softmax"),),
+}
+_METHODS_OF_LAYERS = ("permute_hidden", "check_forward_args")  # that `nn.GRU` and `nn.LSTM` call
 
-class StandIn:
-    """Marks a subclass whose forward gives what its `original`'s does. `accelerate` makes these."""
 
-    original: ClassVar[Any]
+class Substitute:
+    """Marks a `forward` on the instance that gives what the class's does. `accelerate` sets these."""
+
+    __slots__ = ()
 
 
 def is_plain(layer: nn.Module, kind: type[nn.Module]) -> bool:
@@ -26,8 +38,49 @@ def is_plain(layer: nn.Module, kind: type[nn.Module]) -> bool:
 
 
 def has_forward_of(layer: nn.Module, kind: type[nn.Module]) -> bool:
-    own = layer.original if isinstance(layer, StandIn) else type(layer)
-    return isinstance(layer, kind) and own.forward is kind.forward and "forward" not in layer.__dict__
+    """Whether the layer's `forward` is the one that torch ships for this kind, down to the functions that it calls."""
+    return _inherits_forward(layer, kind) and patched_function(layer, kind) is None
+
+
+def _inherits_forward(layer: nn.Module, kind: type[nn.Module]) -> bool:
+    if not isinstance(layer, kind) or type(layer).forward is not kind.forward:
+        return False
+    return "forward" not in layer.__dict__ or isinstance(layer.__dict__["forward"], Substitute)
+
+
+def patched_function(layer: nn.Module, kind: type[nn.Module]) -> str | None:
+    """The name of a function that a call of the layer would run, and that is no longer torch's own."""
+    if isinstance(layer, nn.RNNBase):
+        for name in _METHODS_OF_LAYERS:
+            if name in layer.__dict__:
+                return name
+    return _patched_for_kind(kind)
+
+
+@compat.constant_in_a_graph
+def _patched_for_kind(kind: type[nn.Module]) -> str | None:
+    if not is_torchs_own(kind.forward, f"{kind.__name__}.forward"):
+        return f"nn.{kind.__name__}.forward"
+    for owner, name in _FUNCTIONS.get(kind, ()):
+        if not is_torchs_own(getattr(owner, name), name):
+            return f"{owner.__name__}.{name}"
+    recurrent = _RECURRENT_FUNCTIONS.get(kind)
+    if recurrent is not None and not is_torchs_own(compat.recurrent_function(recurrent), recurrent):
+        return f"torch's {recurrent}"
+    for name in _METHODS_OF_LAYERS if issubclass(kind, nn.RNNBase) else ():
+        if not is_torchs_own(getattr(kind, name), name):
+            return f"nn.{kind.__name__}.{name}"
+    return None
+
+
+def is_torchs_own(function: object, name: str) -> bool:
+    """Whether torch itself defines the function under this name. `functools.wraps` cannot fake what is read here."""
+    if isinstance(function, BuiltinFunctionType):
+        return function.__name__ == name
+    if not isinstance(function, FunctionType):
+        return False
+    code = function.__code__
+    return name in (code.co_qualname, code.co_name) and function.__globals__.get("__name__", "").startswith("torch.nn.")
 
 
 def check_whole(layer: nn.Module, name: str) -> None:
@@ -50,7 +103,7 @@ def fold(layer: nn.Module, kind: type[nn.Module], name: str, input_size: int) ->
 
 
 def folded_linear(layer: Any, name: str) -> nn.Linear:
-    if not has_forward_of(layer, nn.Linear):
+    if not _inherits_forward(layer, nn.Linear):
         raise TypeError(
             f"{name} is folded into a kernel, so it must be an nn.Linear with that class's forward, got "
             f"{type(layer).__module__}.{type(layer).__name__}; leave this layer out when you quantize or wrap layers"
@@ -60,5 +113,15 @@ def folded_linear(layer: Any, name: str) -> nn.Linear:
 
 
 def cell_weights(cell: nn.Module, layer: int) -> Weights:
-    suffix = f"_l{layer}" if isinstance(cell, nn.RNNBase) else ""
-    return Weights(*[compat.attribute_of(cell, name + suffix) for name in Weights._fields])
+    """One layer's weights, from where torch's own code takes them."""
+    if not isinstance(cell, nn.RNNBase):
+        return Weights(*[compat.attribute_of(cell, name) for name in Weights._fields])
+    return weights_of_layer(compat.flat_weights(cell), layer, cell.bias)
+
+
+def weights_of_layer(flat_weights: Sequence[Any], layer: int, has_biases: bool) -> Weights:
+    """One layer's share of the list that `nn.GRU` and `nn.LSTM` pass to torch."""
+    if not has_biases:
+        return Weights(flat_weights[2 * layer + 1], None, flat_weights[2 * layer], None)
+    weight_ih, weight_hh, bias_ih, bias_hh = flat_weights[4 * layer : 4 * layer + 4]
+    return Weights(weight_hh, bias_hh, weight_ih, bias_ih)

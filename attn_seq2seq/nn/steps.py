@@ -40,7 +40,7 @@ class _CellStep:
         if count > 1 or (layers.is_plain(module, kind) and not projection):
             layers.fold(module, kind, name if count == 1 else f"one layer of {name}", module.input_size)
             weights = layers.cell_weights(module, layer or 0)
-            self._loop = CellLoop(cell, weights, backend, f"{self._name} step")
+            self._loop = CellLoop(weights, cell, backend, f"{self._name} step")
             self._weight = weights.weight_hh
 
     def _step(self, input: Tensor, state: State) -> State:
@@ -135,7 +135,7 @@ class LinearStep:
         if layers.is_plain(linear, nn.Linear):
             layers.check_whole(linear, "linear")
             self._weight = linear.weight
-            self._loop = LinearLoop(self._weight, linear.bias, "auto", "LinearStep")
+            self._loop = LinearLoop((self._weight, linear.bias), "auto", "LinearStep")
 
     def __call__(self, x: Tensor) -> Tensor:
         """`x` is (..., in_features), and may change shape from step to step."""

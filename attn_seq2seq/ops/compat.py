@@ -1,7 +1,7 @@
 """Every private name of torch that the package uses, each probed once.
 
-If one is missing, `lacks_a_name` says so with one warning, and all work goes to plain PyTorch ops. A stand-in then
-only has to keep the import and that route working.
+If one that we need is missing, `lacks_a_name` says so with one warning, and all work goes to plain PyTorch ops. Its
+substitute then only has to keep the import and that route working. One that only saves time costs just that time.
 """
 
 import functools
@@ -21,12 +21,28 @@ Node = TypeVar("Node", bound=type[torch.autograd.Function])
 MISSING: list[str] = []
 
 
-def _find(name: str, stand_in: Any = None) -> Any:
+def _look_up(name: str) -> Any:
     try:
         return pkgutil.resolve_name(name)
     except (AttributeError, ImportError):
+        return None
+
+
+def _find(name: str, substitute: Any = None) -> Any:
+    """A name that we need."""
+    found = _look_up(name)
+    if found is None:
         MISSING.append(name.replace(":", "."))
-        return stand_in
+    return substitute if found is None else found
+
+
+def _find_shortcut(name: str, substitute: Any = None) -> Any:
+    """A name that only saves time."""
+    found = _look_up(name)
+    if found is None:
+        message = f"attn_seq2seq's steps cost a little more: torch {torch.__version__} has no {name.replace(':', '.')}"
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
+    return substitute if found is None else found
 
 
 def constant_in_a_graph(function: Function) -> Function:
@@ -71,8 +87,8 @@ def has_saved_tensor_hooks() -> bool:
     return _saved_tensor_hooks(False) is not None
 
 
-_FunctionBase = _find("torch:_C._FunctionBase")
-_has_backward_classes = _find("torch:autograd.Function._backward_cls") is not None
+_FunctionBase = _find_shortcut("torch:_C._FunctionBase")
+_has_backward_classes = _find_shortcut("torch:autograd.Function._backward_cls") is not None
 
 
 def without_wrappers(node: Node) -> Node:
@@ -87,7 +103,7 @@ def without_wrappers(node: Node) -> Node:
 # Transforms and modes.
 
 transforms_are_active: Callable[[], bool] = _find("torch:_C._are_functorch_transforms_active", lambda: False)
-any_autocast_is_on: Callable[[], bool] = _find("torch:_C._is_any_autocast_enabled", lambda: True)
+any_autocast_is_on: Callable[[], bool] = _find_shortcut("torch:_C._is_any_autocast_enabled", lambda: True)
 count_dispatch_modes: Callable[[], int] = _find("torch:_C._len_torch_dispatch_stack", lambda: 0)
 count_function_modes: Callable[[], int] = _find("torch:_C._len_torch_function_stack", lambda: 0)
 function_mode_at: Callable[[int], Any] = _find("torch:_C._get_function_stack_at")
@@ -150,6 +166,20 @@ def graph_being_traced() -> int:
     return vars(tracer).setdefault("attn_seq2seq_number", number)  # type: ignore[no-any-return]
 
 
+_EVAL_FRAME = "torch:_C._dynamo.eval_frame"
+dynamo_callback: Callable[[], object] = _find(f"{_EVAL_FRAME}.get_eval_frame_callback", lambda: None)
+_set_strategy = _find(f"{_EVAL_FRAME}.set_code_exec_strategy")
+_Strategy = _find(f"{_EVAL_FRAME}._FrameExecStrategy")
+_Action = _find(f"{_EVAL_FRAME}._FrameAction")
+
+
+def never_compiled_alone(function: Function) -> Function:
+    """`torch.compile` may trace through the function, but starts no graph at it, so it has no recompile limit."""
+    if not MISSING:
+        _set_strategy(function.__code__, _Strategy(_Action.SKIP, _Action.DEFAULT))
+    return function
+
+
 # Tensors whose values come later.
 
 make_wrapper_tensor = _find("torch:Tensor._make_wrapper_subclass")
@@ -170,8 +200,8 @@ current_stream: Callable[[int], object] = getattr(torch._C, "_cuda_getCurrentRaw
 
 # Allocation. Inductor's allocators skip the dispatcher, which is a sixth of a step's host time.
 
-_DIRECT_ALLOCATORS = {"cpu": _find("torch:_C._dynamo.guards._empty_strided_cpu")}
-_DIRECT_ALLOCATORS["cuda"] = _find("torch:_C._dynamo.guards._empty_strided_cuda")
+_DIRECT_ALLOCATORS = {"cpu": _find_shortcut("torch:_C._dynamo.guards._empty_strided_cpu")}
+_DIRECT_ALLOCATORS["cuda"] = _find_shortcut("torch:_C._dynamo.guards._empty_strided_cuda")
 
 
 def allocator(device: torch.device) -> Callable[..., Tensor]:
@@ -186,7 +216,7 @@ def allocator(device: torch.device) -> Callable[..., Tensor]:
 
 # Comparison. Dynamo's guard reads in one call what takes Python seven, which is a tenth of a step's host time.
 
-_TensorGuards = _find("torch:_C._dynamo.guards.TensorGuards")
+_TensorGuards = _find_shortcut("torch:_C._dynamo.guards.TensorGuards")
 
 
 def guard_for(tensors: Sequence[Tensor]) -> Callable[..., bool]:
@@ -205,11 +235,38 @@ def guard_for(tensors: Sequence[Tensor]) -> Callable[..., bool]:
 _HOOKS = ("_forward_pre_hooks", "_forward_pre_hooks_with_kwargs", "_forward_hooks", "_backward_hooks")
 _HOOKS_NOT_FOUND = [name for name in (*_HOOKS, "_backward_pre_hooks") if not hasattr(nn.Module(), name)]
 MISSING += [f"torch.nn.Module.{name}" for name in _HOOKS_NOT_FOUND]
+_GLOBAL_HOOKS = [
+    _find(f"torch.nn.modules.module:_global_{kind}_hooks", {})
+    for kind in ("forward_pre", "forward", "backward_pre", "backward")
+]
+REPLICATE = "_replicate_for_data_parallel"  # the method by which `DataParallel` copies a module
+_find(f"torch:nn.Module.{REPLICATE}")
+linear: Callable[..., Tensor] = _find("torch:_C._nn.linear", nn.functional.linear)  # which a patch does not replace
+_find("torch.nn.modules.rnn:_VF")
+_update_flat_weights = _find("torch:nn.RNNBase._update_flat_weights")
+
+
+def recurrent_function(name: str) -> object:
+    """What torch's recurrent layers call by this name, such as "gru_cell"."""
+    return getattr(getattr(nn.modules.rnn, "_VF", None), name, None)
+
+
+def flat_weights(layers: nn.RNNBase) -> Sequence[Any]:
+    """The weights that `nn.GRU` or `nn.LSTM` would use now, in its order. They need not be its attributes."""
+    names = layers._flat_weights_names
+    are_parameters = all(map(operator.is_, layers._flat_weights, map(layers._parameters.get, names)))
+    if not (are_parameters and vars(layers).keys().isdisjoint(names)):  # torch's own check takes ten times as long
+        _update_flat_weights(layers)
+    return layers._flat_weights
+
+
+def has_global_hooks() -> bool:
+    return any(map(len, _GLOBAL_HOOKS))
 
 
 def has_hooks(layer: nn.Module) -> bool:
-    """True also if there is no telling."""
-    return bool(_HOOKS_NOT_FOUND or layer._forward_pre_hooks) or has_hooks_after_forward(layer)
+    """Whether a call of the layer would run a hook. True also if there is no telling."""
+    return bool(_HOOKS_NOT_FOUND or layer._forward_pre_hooks) or has_hooks_after_forward(layer) or has_global_hooks()
 
 
 def has_hooks_after_forward(layer: nn.Module) -> bool:
@@ -230,8 +287,9 @@ def run_pre_hooks(layer: nn.Module, no_rows: Callable[[], Tensor]) -> bool:
 
 def attribute_of(module: nn.Module, name: str) -> Any:
     """As `getattr`, but a parameter is found without a failed lookup first."""
-    parameters = vars(module).get("_parameters", ())
-    return parameters[name] if name in parameters else getattr(module, name, None)
+    attributes = module.__dict__
+    parameters = attributes["_parameters"]
+    return parameters[name] if name in parameters and name not in attributes else getattr(module, name, None)
 
 
 def is_managed_by_fsdp(module: nn.Module) -> bool:

@@ -12,6 +12,7 @@ from torch import Tensor
 from . import compat, gate
 
 CAST_BY_AUTOCAST = {torch.float32, torch.float16, torch.bfloat16}
+_CPU = torch.device("cpu")  # comparing with it is quicker than reading a device's type
 _NO_CHANGE = contextlib.nullcontext()
 _this_thread = threading.local()
 
@@ -41,7 +42,20 @@ def in_backward() -> bool:
 
 
 def is_capturing(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.is_available() and torch.cuda.is_current_stream_capturing()
+    return (
+        device != _CPU
+        and device.type == "cuda"
+        and torch.cuda.is_available()
+        and torch.cuda.is_current_stream_capturing()
+    )
+
+
+def current_modes(like: Tensor) -> tuple[object, ...]:
+    """The one record of the modes under which work on such a tensor is done. Kept work serves only the same ones."""
+    autocast = autocast_dtype(device_type_of(like)) if compat.any_autocast_is_on() else None
+    is_on_a_gpu = like.is_cuda and torch.cuda.is_available()
+    stream = compat.current_stream(like.get_device()) if is_on_a_gpu else None
+    return autocast, torch.is_grad_enabled(), torch.is_inference_mode_enabled(), stream, is_capturing(like.device)
 
 
 def can_read(tensor: Tensor) -> bool:

@@ -1,30 +1,30 @@
-"""`accelerate` gives the modules of a user's model faster subclasses, in place, and `restore` takes them back."""
+"""`accelerate` puts faster code in place of the methods of a user's modules, and `restore` takes it out."""
 
-import functools
 import warnings
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import nn
 
 from ..ops import backends
-from . import joeynmt, kept, layers, naming, rewrite, speechbrain, torchaudio
+from . import install, joeynmt, layers, naming, rewrite, speechbrain, torchaudio
+from .base import ClassSwap, Swap, full_name
+from .stored import load_module as _new  # noqa: F401  # pickles of release 0.2 name it
 
 __all__: list[str] = []
 
-_LAYERS = {swap.replaces: swap for swap in layers.SWAPS}
-_ATTENTION = {swap.replaces: swap for library in (joeynmt, speechbrain, torchaudio) for swap in library.SWAPS}
-_OUR_ATTRIBUTES = "attn_seq2seq_"
+Model = nn.Module | Sequence[nn.Module]
+LAYERS = {swap.replaces: swap for swap in layers.SWAPS}
+ATTENTION = {swap.replaces: swap for library in (joeynmt, speechbrain, torchaudio) for swap in library.SWAPS}
 
 
 def accelerate(
-    model: nn.Module, *, backend: str = "auto", layers: bool = True, attention: bool | str | Iterable[str] = True
+    model: Model, *, backend: str = "auto", layers: bool = True, attention: bool | str | Iterable[str] = True
 ) -> dict[str, str]:
-    """Make the recurrent loops of `model` faster, in place. Its results, parameters and `state_dict` stay as they are.
+    """Make the recurrent loops of `model` faster, in place. Its classes, results and `state_dict` stay as they are.
 
     Args:
-        model: A whole network, or just its decoder.
+        model: A whole network, just its decoder, or a list or tuple of modules. Names then start with the index.
         backend: "auto" takes over each call only where that pays. "eager", "triton" and "numba" always do.
         layers: Whether torch's own linear layers, embeddings, GRUs and LSTMs are sped up.
         attention: True for the attention of the known libraries, or False for none. A name from `named_modules()`, or
@@ -33,93 +33,70 @@ def accelerate(
     Returns:
         What was done to each submodule, by its name in `named_modules()`. A second call gives only what is new.
     """
-    _check_model(model)
-    if isinstance(model, torch.jit.ScriptModule):
+    whole = as_one_module(model)
+    roots = [whole] if whole is model else list(whole.children())
+    if any(isinstance(root, torch.jit.ScriptModule) for root in roots):
         raise TypeError("model is TorchScript, whose code is fixed; accelerate the model that it was made from")
     backends.check_name(backend)
     if not isinstance(layers, bool):
         raise TypeError(f"layers must be True or False, got {layers!r}")
-    named = {} if isinstance(attention, bool) else naming.to_rewrite(model, attention, _is_known_attention)
-    swaps = (_LAYERS if layers else {}) | ({} if attention is False else _ATTENTION)
-    changed = {}
-    for name, module in model.named_modules():
-        swap = swaps.get(_full_name(type(module)))
+    named = {} if isinstance(attention, bool) else naming.to_rewrite(whole, attention, _is_known_attention)
+    known = (LAYERS if layers else {}) | ({} if attention is False else ATTENTION)
+    planned: dict[str, tuple[nn.Module, Swap]] = {}
+    for name, module in whole.named_modules():
         if id(module) in named:
-            _restore(module)  # it may have been swapped as a layer, or have marked the loop
-            rewrite.install(module, "named")
-            changed[name] = rewrite.DESCRIPTION
-        elif swap is not None and not _is_ours(type(module)) and swap.suits(module):
-            module.__class__ = _subclass(swap, type(module))  # type: ignore[arg-type]
-            changed[name] = swap.description
-        if name in changed:
-            vars(module)["attn_seq2seq_backend"] = backend
-    if named and not _is_ours(type(model)) and rewrite.obstacle(model) is None:
-        rewrite.install(model, "model")
-    if isinstance(attention, bool) and not any(_is_ours(type(module)) for module in model.modules()):
+            planned[name] = module, rewrite.NamedStep(backend)
+        elif (swap := known.get(full_name(type(module)))) and _suits(swap, module) and not install.swap_of(module):
+            planned[name] = module, swap(backend)
+    if isinstance(attention, bool) and not planned and not any(map(install.swap_of, whole.modules())):
         warnings.warn(
             f"accelerate found nothing to speed up in {type(model).__name__}. It knows plain nn.Linear, Embedding, GRU "
             "and LSTM layers, and the attention of a few libraries; name any other attention with attention=",
             stacklevel=2,
         )
-    return changed
+    # Nothing is changed until here, where nothing can fail.
+    for module, chosen in planned.values():
+        install.install(module, chosen)
+    for root in roots if named else ():
+        if install.swap_of(root) is None and rewrite.obstacle(root) is None:
+            install.install(root, rewrite.LoopBoundary())
+    return {name: chosen.description for name, (_, chosen) in planned.items()}
 
 
-def restore(model: nn.Module) -> None:
-    """Undo `accelerate`: every module gets back its exact class and attributes."""
-    _check_model(model)
-    for module in model.modules():
-        _restore(module)
+def restore(model: Model) -> None:
+    """Undo `accelerate`: every module gets back its exact attributes."""
+    for module in as_one_module(model).modules():
+        install.remove(module)
 
 
-def _restore(module: nn.Module) -> None:
-    if _is_ours(type(module)):
-        kept.drop_all(module)
-        module.__class__ = _without_ours(type(module))
-        for name in [name for name in vars(module) if name.startswith(_OUR_ATTRIBUTES)]:
-            del vars(module)[name]
+def as_one_module(model: object) -> nn.Module:
+    """The model itself, or a container of its modules, whose names for them start with their index."""
+    if isinstance(model, nn.Module):
+        return model
+    if not isinstance(model, (list, tuple)):
+        raise TypeError(f"model must be an nn.Module, got {type(model).__name__}; a list or tuple of them will do too")
+    for index, part in enumerate(model):
+        if not isinstance(part, nn.Module):
+            raise TypeError(f"model[{index}] must be an nn.Module, got {type(part).__name__}")
+    return nn.ModuleList(model)
 
 
-def _is_ours(kind: type) -> bool:
-    return hasattr(kind, "attn_seq2seq_original")
+def swap_for(module: nn.Module) -> type[ClassSwap] | None:
+    """The swap for the module's class, or for the nearest of its bases."""
+    names = map(full_name, type(module).__mro__)
+    return next(filter(None, (LAYERS.get(name) or ATTENTION.get(name) for name in names)), None)
 
 
-def _full_name(kind: type) -> str:
-    return f"{kind.__module__}.{kind.__qualname__}"
+def why_left_alone(module: nn.Module) -> str | None:
+    """Why a module of a class that `accelerate` knows, or of a subclass of one, gains nothing as it is now."""
+    swap = swap_for(module)
+    return None if swap is None else install.obstacle(module) or swap.obstacle(module) or swap.setting_obstacle(module)
+
+
+def _suits(swap: type[ClassSwap], module: nn.Module) -> bool:
+    return install.obstacle(module) is None and swap.obstacle(module) is None
 
 
 def _is_known_attention(module: nn.Module) -> bool:
-    swap = _ATTENTION.get(_full_name(type(module)))
-    return swap is not None and swap.suits(module)
-
-
-def _check_model(model: object) -> None:
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be an nn.Module, got {type(model).__name__}")
-
-
-@functools.cache
-def _subclass(swap: Any, kind: Any) -> Any:
-    """It is made on demand, so that no library is ever imported.
-
-    It keeps the class's name, for the model's repr, and its module, by which torch.fx knows torch's own layers.
-    """
-
-    def reduce(module: nn.Module, _: int) -> tuple[Any, ...]:
-        return _new, (swap, kind), module.__getstate__()
-
-    members = {"__module__": kind.__module__, "__reduce_ex__": reduce, "original": kind, "attn_seq2seq_original": kind}
-    return type(kind.__name__, (swap, kind), members)
-
-
-def _without_ours(kind: Any) -> Any:
-    """A parametrisation, or FSDP, may since have put a class of its own on top of ours."""
-    if "attn_seq2seq_original" in vars(kind):
-        return kind.attn_seq2seq_original
-    if not _is_ours(kind):
-        return kind
-    return type(kind)(kind.__name__, tuple(map(_without_ours, kind.__bases__)), dict(vars(kind)))
-
-
-def _new(swap: Any, kind: Any) -> Any:
-    """Pickles name this function and the swaps."""
-    return object.__new__(_subclass(swap, kind))
+    swap = ATTENTION.get(full_name(type(module)))
+    return swap is not None and _suits(swap, module)

@@ -1,45 +1,111 @@
 """What every swap has in common."""
 
+from collections.abc import Callable
 from typing import Any, ClassVar
 
-import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from ..nn.layers import StandIn
-from ..ops import compat, gate
+from ..ops import compat, gate, loops
 from ..ops.modes import autocast_dtype
 
 
-class Swap(StandIn):
-    """Goes in front of one exact class. Wherever its own path would change anything, it runs that class's code."""
+class Swap:
+    """Our code for one method of one module. Wherever its own path would change anything, it runs the class's.
+
+    It keeps nothing of a batch, so shallow copies and replicas of the module share it.
+    """
+
+    name = "forward"  # of the method
+    description: ClassVar[str] = ""  # for the result of `accelerate`
+    function: Any = None  # the class's own, once `accepts` has passed it
+    listener: Callable[[str | None], None] | None = None  # hears why each call was declined, or None if it was not
+
+    def __init__(self, backend: str = "auto") -> None:
+        self.backend = backend
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.backend,)
+
+    def accepts(self, function: object) -> bool:
+        """Whether `run` may stand for this function, which is the class's as it is now."""
+        return True
+
+    def run(self, module: Any, /, *args: Any, **kwargs: Any) -> Any:
+        raise NotImplementedError
+
+    def close(self, module: nn.Module) -> None:
+        """Free whatever is kept for the module."""
+        loops.end_loops_of(module)
+
+
+class ClassSwap(Swap):
+    """A swap for one exact class, whose code it knows."""
 
     replaces: ClassVar[str]  # the class's full name
-    description: ClassVar[str]
-    attributes: ClassVar[tuple[str, ...]] = ()  # those that our path uses
-    attn_seq2seq_backend = "auto"  # for an instance made by `type(layer)(...)`
 
     @classmethod
-    def suits(cls, module: Any) -> bool:
-        # A forward on the instance, such as a wrapper's, would hide ours.
-        return all(hasattr(module, name) for name in cls.attributes) and "forward" not in vars(module)
+    def obstacle(cls, module: Any) -> str | None:
+        """Why every call of the module would run its own code, if that is so."""
+        if full_name(type(module)) != cls.replaces:
+            known = cls.replaces.rpartition(".")[2]
+            return f"{type(module).__name__} is a subclass of {known}, and only that exact class is swapped"
+        return cls.unknown_code(module)
+
+    @classmethod
+    def unknown_code(cls, module: Any) -> str | None:
+        """Which of the functions that our path stands for is not the one that we know, if any."""
+        raise NotImplementedError
+
+    @classmethod
+    def setting_obstacle(cls, module: Any) -> str | None:
+        """Why calls run the module's own code while its settings, its mode and its layers stay as they are."""
+        return None
+
+    def accepts(self, function: object) -> bool:
+        is_known = self.knows(function)
+        if is_known:
+            self.function = function
+        elif self.listener is not None:
+            self.listener("its class's forward is patched, or is not of a release that accelerate knows")
+        return is_known
+
+    def knows(self, forward: object) -> bool:
+        raise NotImplementedError
+
+    def passing_obstacle(self, module: Any) -> str | None:
+        """Why this call cannot be taken over, whatever its arguments. Ask before reading any weight.
+
+        A parametrisation makes a subclass, and a new weight at each read. FSDP wants each call's gradients at once.
+        """
+        if gate.is_traced():
+            return "it runs under a tracer, a transform or a function mode"
+        return "FSDP manages it" if compat.is_managed_by_fsdp(module) else self.obstacle(module)
+
+    def decline(self, reason: str, module: Any, /, *args: Any) -> Any:
+        """Run the class's own code."""
+        if self.listener is not None:
+            self.listener(reason)
+        return self.function(module, *args)
+
+    def note_taken(self) -> None:
+        if self.listener is not None:
+            self.listener(None)
 
 
 class Watcher(TorchFunctionMode):
-    """Sees the torch calls that a named module makes. A swapped layer within hands itself over as one call."""
+    """Sees the torch calls that a named module makes."""
 
 
-def is_watched() -> bool:
-    count = 0 if torch.compiler.is_compiling() else compat.count_function_modes()
-    return count > 0 and not compat.MISSING and isinstance(compat.function_mode_at(count - 1), Watcher)
+def class_method(module: object, name: str) -> Any:
+    """The method as the module would have it without an attribute of that name, whatever its descriptor."""
+    kind = type(module)
+    found = next(vars(base)[name] for base in kind.__mro__ if name in vars(base))
+    return found.__get__(module, kind) if hasattr(type(found), "__get__") else found
 
 
-def may_take_over(module: Any) -> bool:
-    """Not under a trace, nor where FSDP wants each call's gradients at once, nor under a later subclass.
-
-    A parametrisation is such a subclass. It makes a new weight at each read, so ask this before reading any.
-    """
-    return not (gate.is_traced() or compat.is_managed_by_fsdp(module)) and "original" in vars(type(module))
+def full_name(kind: type) -> str:
+    return f"{kind.__module__}.{kind.__qualname__}"
 
 
 def would_repeat_casts(like: Tensor) -> bool:

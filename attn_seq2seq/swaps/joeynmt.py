@@ -1,36 +1,42 @@
 """JoeyNMT's attention. Its decoder projects the keys at each call, and leaves them on the module."""
 
-from typing import Any
+from typing import Any, ClassVar
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from .attention import AttentionSwap
-from .pays import may_take_attention
+
+_STEP = "joeynmt.decoders.RecurrentDecoder", "_forward_step"
 
 
 class BahdanauAttention(AttentionSwap):
     replaces = "joeynmt.attention.BahdanauAttention"
-    attributes = ("proj_keys", "proj_query", "compute_proj_query", "energy_layer", "_check_input_shapes_forward")
+    step = _STEP
+    digests: ClassVar = {"forward": "f565ebabc161", "compute_proj_query": "8ef3c60c18cd"}
+    folded: ClassVar = {"energy_layer": nn.Linear}
 
-    def forward(self: Any, query: Tensor, mask: Tensor, values: Tensor) -> Any:
-        keys = self.proj_keys
-        if not (may_take_attention(self, keys) and self.can_attend(keys, values, mask, query, [self.energy_layer])):
-            return self.original.forward(self, query, mask, values)
-        self._check_input_shapes_forward(query=query, mask=mask, values=values)
-        self.compute_proj_query(query)
-        return self.attend(keys, values, mask > 0, self.proj_query, self.energy_layer)
+    def run(self, module: Any, query: Tensor, mask: Tensor, values: Tensor) -> Any:
+        keys = module.proj_keys
+        obstacle = self.obstacle_to_attending(module, keys, values, mask, query)
+        if obstacle is not None:
+            return self.decline(obstacle, module, query, mask, values)
+        module._check_input_shapes_forward(query=query, mask=mask, values=values)
+        module.compute_proj_query(query)
+        return self.attend(module, keys, values, mask > 0, module.proj_query, module.energy_layer)
 
 
 class LuongAttention(AttentionSwap):
     replaces = "joeynmt.attention.LuongAttention"
-    attributes = ("proj_keys", "_check_input_shapes_forward")
+    step = _STEP
+    digests: ClassVar = {"forward": "9b2e8aa75125"}
 
-    def forward(self: Any, query: Tensor, mask: Tensor, values: Tensor) -> Any:
-        keys = self.proj_keys
-        if not (may_take_attention(self, keys) and self.can_attend(keys, values, mask, query)):
-            return self.original.forward(self, query, mask, values)
-        self._check_input_shapes_forward(query=query, mask=mask, values=values)
-        return self.attend(keys, values, mask > 0, query)
+    def run(self, module: Any, query: Tensor, mask: Tensor, values: Tensor) -> Any:
+        keys = module.proj_keys
+        obstacle = self.obstacle_to_attending(module, keys, values, mask, query)
+        if obstacle is not None:
+            return self.decline(obstacle, module, query, mask, values)
+        module._check_input_shapes_forward(query=query, mask=mask, values=values)
+        return self.attend(module, keys, values, mask > 0, query)
 
 
 SWAPS = (BahdanauAttention, LuongAttention)

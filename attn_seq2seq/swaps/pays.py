@@ -6,19 +6,21 @@ GPU's are estimates of host time, since no GPU has been timed.
 """
 
 import enum
+import functools
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from attn_seq2seq_kernels.interface import DTYPES, LARGE_WEIGHT, MOST_THIN_ROWS, UNCACHED_WEIGHT
+from attn_seq2seq_kernels.maker import IS_INTEL
 
-from ..ops import backends, compat
-from ..ops.cells.affine import thin_kernels
+from ..ops import backends, compat, gate
+from ..ops.cells.affine import thin_kernels, thin_row_counts
+from ..ops.cells.step import Cell
 from ..ops.modes import autocast_dtype, in_backward, is_capturing
 
-# Torch's BLAS is at its best on Intel's processors, and AMD's rewrite a small gradient faster, so deferral pays later.
-_ON_INTEL = "Intel" in torch.cpu.get_capabilities().get("cpu_name", "")
+TOO_SMALL = 'at these sizes "auto" expects no gain'
 
 
 class Verdict(enum.Enum):
@@ -58,13 +60,15 @@ def _has_a_plain_size(input: Any) -> bool:
     return not torch.compiler.is_compiling() and type(input) is Tensor and input.layout is torch.strided
 
 
+def _thin_rows(elements: int) -> range:
+    """On how many rows the thin product gains more than asking for it costs, for a weight of so many elements."""
+    return range(3 if IS_INTEL else 1 if elements >= UNCACHED_WEIGHT else 2, MOST_THIN_ROWS + 1)
+
+
 def _may_be_thin(input: Any, width: int, elements: int) -> bool:
-    """For a weight of so many elements."""
     if not (_has_a_plain_size(input) and input.is_cpu):
         return False
-    fewest_rows = 3 if _ON_INTEL else 1 if elements >= UNCACHED_WEIGHT else 2
-    size: int = input.nbytes
-    return fewest_rows * width * 4 <= size <= MOST_THIN_ROWS * width * 4
+    return input.nbytes // (4 * width) in _thin_rows(elements)
 
 
 def _is_thin(backend: str, rows: int, weight: Tensor) -> bool:
@@ -72,91 +76,99 @@ def _is_thin(backend: str, rows: int, weight: Tensor) -> bool:
     return thin is not None and rows in thin.row_counts(weight) and autocast_dtype("cpu") is None
 
 
-def can_wait() -> bool:
-    """Not where a step is, or may be, run again: it must take the same route, with nothing known of its loop."""
+def why_not(like: Any) -> str:
+    """The reason for a no, for whoever asks."""
+    if not gate.is_ordinary(like) or gate.is_traced():
+        return "it runs under a tracer, or its tensors are not plain ones"
+    place = _place(like)
+    if place is _Place.NO_KERNELS:
+        return f"there are no kernels for {like.dtype} on {like.device}"
+    if place is _Place.GPU:
+        return "on a GPU it would add more host time than it saves; try cuda_graph=True"
+    return TOO_SMALL if can_defer_gradients() else "it is checkpointed, or runs under other hooks on saved tensors"
+
+
+def can_defer_gradients() -> bool:
+    """False under checkpointing, whose second run must take the same route with nothing known of its loop."""
     return not (compat.has_saved_tensor_hooks() or in_backward())
 
 
 # Linear layers and embeddings, by the elements of their weight.
 
-_DEFERS_A_LINEAR_FROM = 200_000 if _ON_INTEL else 300_000
-_DEFERS_A_THIN_LINEAR_FROM = 190_000
+# AMD's processors rewrite a small gradient faster than Intel's, so deferral pays later there.
+_DEFERS_A_LINEAR_FROM = 200_000 if IS_INTEL else 300_000
 _DEFERS_A_TABLE_FROM = 200_000
+_DEFERS_A_THIN_LINEAR_FROM = 190_000
 _THIN_PAYS_FROM = 2 * LARGE_WEIGHT  # where it gains more than the checks before it cost
-_TRAINS_THIN_FROM = _THIN_PAYS_FROM if _ON_INTEL else LARGE_WEIGHT
+_TRAINS_THIN_FROM = _THIN_PAYS_FROM if IS_INTEL else LARGE_WEIGHT
+_TRAINS_A_LINEAR_FROM = min(_DEFERS_A_LINEAR_FROM, _TRAINS_THIN_FROM)
 _FEW_FACTORS = 1 << 16  # elements, which may wait however small their weight is
 
 
-def may_take_linear(module: Any, input: Any) -> bool:
-    elements = module.in_features * module.out_features
-    if not torch.is_grad_enabled():
-        return elements >= _THIN_PAYS_FROM and _may_be_thin(input, module.in_features, elements)
-    if elements >= _DEFERS_A_LINEAR_FROM and _may_have_few_factors(input, module.in_features, module.out_features):
-        return True
-    if elements >= _TRAINS_THIN_FROM and _may_be_thin(input, module.in_features, elements):
-        return True
-    return backends.is_named(module.attn_seq2seq_backend) or _could_be_capturing()
-
-
-def _may_have_few_factors(input: Any, inputs: int, outputs: int) -> bool:
-    if not _has_a_plain_size(input):
-        return True
-    factors = input.nbytes // (4 * inputs) * (inputs + outputs)
-    return input.is_cpu and _outweighs_its_factors(inputs * outputs, factors, _DEFERS_A_LINEAR_FROM)
-
-
-def needs_a_loop(module: Any, input: Any, weight: Any) -> bool:
-    """Whether a Linear can do no better than `IN_A_LOOP`, so that its first call need not be weighed."""
-    if not torch.is_grad_enabled() or type(input) is not Tensor or type(weight) is not nn.Parameter:
-        return False
-    elements = module.in_features * module.out_features
-    if elements >= _THIN_PAYS_FROM and _may_be_thin(input, module.in_features, elements):
-        return False
-    return not backends.is_named(module.attn_seq2seq_backend)
-
-
-def linear(backend: str, input: Tensor, weight: Tensor) -> Verdict:
-    if not torch.is_grad_enabled():  # all that there is to gain is the thin product, which has sizes of its own
-        return Verdict.YES
-    outputs, inputs = weight.shape
-    elements = outputs * inputs
-    rows = input.numel() // max(inputs, 1)
-    factors = rows * (inputs + outputs)
-    if not _is_trained(weight) or factors > max(2 * elements, _FEW_FACTORS):
+def linear(backend: str, elements: int, input: Any, weight: Any) -> Verdict:
+    """The one verdict on a linear layer's call. `elements` is the weight's size, from which most get their no."""
+    is_training = torch.is_grad_enabled()
+    if not is_training and elements < _THIN_PAYS_FROM:  # all that there is to gain is the thin product
         return Verdict.NO
-    if backends.is_named(backend):
-        return Verdict.YES
-    place = _place(weight)
-    if place in (_Place.GPU, _Place.NO_KERNELS) or not can_wait():
+    is_named = backends.is_named(backend)
+    if elements < _TRAINS_A_LINEAR_FROM and not (is_named or _could_be_capturing()):
+        return Verdict.NO
+    if not _are_plain(input, weight) or weight.dim() != 2 or (is_training and not _is_trained(weight)):
+        return Verdict.NO
+    shape = weight.shape
+    rows = input.numel() // max(shape[1], 1)
+    if not is_training:
+        return Verdict.YES if input.is_cpu and rows in _thin_rows(elements) else Verdict.NO
+    if is_named:
+        return Verdict.YES if rows * sum(shape) <= max(2 * elements, _FEW_FACTORS) else Verdict.NO
+    if not can_defer_gradients():
+        return Verdict.NO
+    is_fp32 = weight.dtype == torch.float32 and weight.is_contiguous() and autocast_dtype("cpu") is None
+    return _linear_in_training(shape, rows, _place(weight), is_fp32, _threads())
+
+
+@functools.lru_cache(maxsize=4096)
+def _linear_in_training(shape: torch.Size, rows: int, place: _Place, is_fp32: bool, threads: int) -> Verdict:
+    elements = shape.numel()
+    factors = rows * sum(shape)
+    if place in (_Place.GPU, _Place.NO_KERNELS) or factors > max(2 * elements, _FEW_FACTORS):
         return Verdict.NO
     if place is _Place.GPU_IN_A_GRAPH:
         return Verdict.IN_A_LOOP
-    if elements >= _THIN_PAYS_FROM and _is_thin(backend, rows, weight):
+    may_be_thin = is_fp32 and place is _Place.NUMBA and elements >= _TRAINS_THIN_FROM and rows in _thin_rows(elements)
+    is_thin = may_be_thin and rows in thin_row_counts(shape)
+    if is_thin and elements >= _THIN_PAYS_FROM:
         return Verdict.YES
-    if _outweighs_its_factors(elements, factors, _DEFERS_A_LINEAR_FROM):
-        return Verdict.IN_A_LOOP
-    pays_if_thin = _outweighs_its_factors(elements, factors, _DEFERS_A_THIN_LINEAR_FROM)
-    return Verdict.IN_A_LOOP if pays_if_thin and _is_thin(backend, rows, weight) else Verdict.NO
+    overhead = _DEFERS_A_THIN_LINEAR_FROM if is_thin else _DEFERS_A_LINEAR_FROM
+    return Verdict.IN_A_LOOP if _outweighs_its_factors(elements, factors, overhead * threads) else Verdict.NO
 
 
-def may_take_embedding(module: Any) -> bool:
+def embedding(backend: str, elements: int, tokens: Any, weight: Any) -> Verdict:
+    """The one verdict on a lookup in a table of so many elements."""
     if not torch.is_grad_enabled():
-        return False
-    is_large = module.num_embeddings * module.embedding_dim >= _DEFERS_A_TABLE_FROM
-    return is_large or backends.is_named(module.attn_seq2seq_backend) or _could_be_capturing()
-
-
-def embedding(backend: str, tokens: Tensor, weight: Tensor) -> Verdict:
-    factors = tokens.numel() * weight.shape[1]
-    if not _is_trained(weight) or factors > max(weight.numel() // 2, _FEW_FACTORS):
         return Verdict.NO
-    if backends.is_named(backend):
+    is_named = backends.is_named(backend)
+    if elements < _DEFERS_A_TABLE_FROM and not (is_named or _could_be_capturing()):
+        return Verdict.NO
+    if not _are_plain(tokens, weight) or weight.dim() != 2 or not _is_trained(weight):
+        return Verdict.NO
+    factors = tokens.numel() * weight.shape[1]
+    if factors > max(elements // 2, _FEW_FACTORS):
+        return Verdict.NO
+    if is_named:
         return Verdict.YES
     place = _place(weight)
-    if place in (_Place.GPU, _Place.NO_KERNELS) or not can_wait():
+    if place in (_Place.GPU, _Place.NO_KERNELS) or not can_defer_gradients():
         return Verdict.NO
-    pays = place is _Place.GPU_IN_A_GRAPH or _outweighs_its_factors(weight.numel(), factors, _DEFERS_A_TABLE_FROM)
+    overhead = _DEFERS_A_TABLE_FROM * _threads()
+    pays = place is _Place.GPU_IN_A_GRAPH or _outweighs_its_factors(elements, factors, overhead)
     return Verdict.IN_A_LOOP if pays else Verdict.NO
+
+
+def _are_plain(input: Any, weight: Any) -> bool:
+    """Whether their sizes may be read, which a tracer would record."""
+    is_plain = type(input) is Tensor and type(weight) in (nn.Parameter, Tensor)
+    return is_plain and not input.is_nested and not gate.is_traced()
 
 
 def _is_trained(weight: Tensor) -> bool:
@@ -166,41 +178,43 @@ def _is_trained(weight: Tensor) -> bool:
 
 def _outweighs_its_factors(elements: int, factors: int, overhead: int) -> bool:
     """Deferring spares a write and an add of the weight's size, and costs two copies of the factors."""
-    return elements >= overhead * _threads() + 2 * factors
+    return elements >= overhead + 2 * factors
 
 
 # Cells, by the width of their state.
 
-_TRAINS_A_CELL_FROM = {_Place.NUMBA: 96 if _ON_INTEL else 192, _Place.CPU_WITHOUT_NUMBA: 320}
+_TRAINS_A_CELL_FROM = {_Place.NUMBA: 96 if IS_INTEL else 192, _Place.CPU_WITHOUT_NUMBA: 320}
 _INFERS_A_CELL_FROM = 384  # and it trains there on any number of rows
 _HAS_ONEDNN = torch.backends.mkldnn.is_available()
 _BEATS_ONEDNN_FROM = {_Place.NUMBA: 64, _Place.CPU_WITHOUT_NUMBA: 160}  # it copies `nn.LSTM`'s weights at every call
 
 
-def may_take_cell(module: Any, input: Any) -> bool:
+def may_take_cell(backend: str, kind: Cell, module: Any, input: Any) -> bool:
     if isinstance(module, nn.LSTM) and module.hidden_size >= _BEATS_ONEDNN_FROM[_Place.NUMBA]:
         return True
     if torch.is_grad_enabled():
         if module.hidden_size >= _TRAINS_A_CELL_FROM[_Place.NUMBA] or _could_be_capturing():
             return True
     elif module.hidden_size >= _INFERS_A_CELL_FROM:
-        elements = module.attn_seq2seq_cell.gate_count * module.hidden_size**2
+        elements = kind.gate_count * module.hidden_size**2
         if _may_be_thin(input, module.input_size, elements):
             return True
-    return backends.is_named(module.attn_seq2seq_backend)
+    return backends.is_named(backend)
 
 
-def cell(module: Any, rows: int, weight_hh: Tensor) -> bool:
-    if backends.is_named(module.attn_seq2seq_backend):
+def cell(backend: str, rows: int, weight_hh: Tensor, replaces_onednn: bool) -> bool:
+    if backends.is_named(backend):
         return True
     place = _place(weight_hh)
     is_trained = torch.is_grad_enabled() and _is_trained(weight_hh)
     if place not in _TRAINS_A_CELL_FROM:
         return place is _Place.GPU_IN_A_GRAPH and is_trained
-    width: int = module.hidden_size
-    if weight_hh.dtype != torch.float32 or not can_wait():  # conversions, or a second run, then eat the gates' gain
+    width = weight_hh.shape[-1]
+    if (
+        weight_hh.dtype != torch.float32 or not can_defer_gradients()
+    ):  # conversions, or a second run, then eat the gates' gain
         place = _Place.CPU_WITHOUT_NUMBA
-    elif isinstance(module, nn.LSTM) and width >= max(_BEATS_ONEDNN_FROM[place], 2 * rows) and _HAS_ONEDNN:
+    elif replaces_onednn and width >= max(_BEATS_ONEDNN_FROM[place], 2 * rows) and _HAS_ONEDNN:
         return True
     if is_trained:
         return width >= _TRAINS_A_CELL_FROM[place] and width >= min(8 * rows, _INFERS_A_CELL_FROM)
@@ -240,12 +254,12 @@ def _with_backward(cost: float) -> float:
     return 2 * cost if torch.is_grad_enabled() else cost
 
 
-def may_take_attention(module: Any, keys: Any) -> bool:
+def may_take_attention(backend: str, keys: Any) -> bool:
     is_small = _has_a_plain_size(keys) and keys.is_cpu and keys.nbytes < _SMALLEST_ATTENTION * keys.itemsize
-    return not is_small or backends.is_named(module.attn_seq2seq_backend)
+    return not is_small or backends.is_named(backend)
 
 
-def attention(backend: str, keys: Tensor, values: Tensor, folded_layers: int, is_kept: bool) -> bool:
+def attention(backend: str, keys: Tensor, values: Tensor, is_additive: bool, is_kept: bool) -> bool:
     """For a library's. On a GPU one launch stands for several, so there it always pays if its memory is kept."""
     if backends.is_named(backend):
         return True
@@ -253,8 +267,8 @@ def attention(backend: str, keys: Tensor, values: Tensor, folded_layers: int, is
     if place in (_Place.GPU, _Place.GPU_IN_A_GRAPH, _Place.NO_KERNELS):
         return place is _Place.GPU_IN_A_GRAPH or (place is _Place.GPU and is_kept)
     if not is_kept:  # each step then copies the keys, or writes their whole gradient
-        return place is _Place.NUMBA and folded_layers > 0 and keys.numel() >= (1 << 20) * _threads()
-    scores = gain_of_fusing(keys, keys.numel(), is_additive=folded_layers > 0, is_matmul=True)
+        return place is _Place.NUMBA and is_additive and keys.numel() >= (1 << 20) * _threads()
+    scores = gain_of_fusing(keys, keys.numel(), is_additive, is_matmul=True)
     return scores + gain_of_fusing(values, values.numel(), is_additive=False, is_matmul=True) > cost_of_a_half()
 
 

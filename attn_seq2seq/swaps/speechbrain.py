@@ -2,65 +2,57 @@
 
 from typing import Any, ClassVar
 
-import torch
 from torch import Tensor, nn
 
-from ..nn.layers import is_plain
-from ..ops import gate
 from .attention import AttentionSwap
-from .base import may_take_over
-from .pays import may_take_attention
 
 
 class ContentBasedAttention(AttentionSwap):
     replaces = "speechbrain.nnet.attention.ContentBasedAttention"
-    attributes: ClassVar[tuple[str, ...]] = (
-        "mlp_enc",
-        "mlp_dec",
-        "mlp_attn",
-        "mlp_out",
-        "scaling",
-        "softmax",
-        "precomputed_enc_h",
-        "mask",
-    )
+    step = "speechbrain.nnet.RNN.AttentionalRNNDecoder", "forward_step"
+    digests: ClassVar = {"forward": "6f022beba4c4"}
+    folded: ClassVar[dict[str, type[nn.Module]]] = {"mlp_attn": nn.Linear, "softmax": nn.Softmax}
     has_location = False
 
-    def forward(self: Any, enc_states: Tensor, enc_len: Tensor, dec_states: Tensor) -> Any:
-        if self.precomputed_enc_h is None and may_take_over(self) and _are_a_batch(enc_states, enc_len):
-            self.precomputed_enc_h = self.mlp_enc(enc_states)
-            positions = torch.arange(enc_states.shape[1], device=enc_len.device, dtype=enc_len.dtype)
-            self.mask = (positions < enc_len.unsqueeze(1)).to(enc_states.device, enc_len.dtype)
-            if self.has_location:
-                self.prev_attn = self.mask * (1 / enc_len.float()).unsqueeze(1)
-        keys = self.precomputed_enc_h
-        location = self.mlp_loc if self.has_location else None
-        folded = [self.mlp_attn, location] if self.has_location else [self.mlp_attn]
-        if not (
-            may_take_attention(self, keys)
-            and self.can_attend(keys, enc_states, self.mask, dec_states, folded)
-            and is_plain(self.softmax, nn.Softmax)
-            and self.softmax.dim == -1
-            and isinstance(self.scaling, (int, float))
-            and self.scaling > 0  # it multiplies the mask's -inf too
-        ):
-            return self.original.forward(self, enc_states, enc_len, dec_states)
-        features = self.conv_loc(self.prev_attn.unsqueeze(1)).transpose(1, 2) if self.has_location else None
-        query = self.mlp_dec(dec_states.unsqueeze(1)).squeeze(1)
-        keep = self.mask != 0
-        context, weights = self.attend(keys, enc_states, keep, query, self.mlp_attn, location, features, self.scaling)
+    @classmethod
+    def setting_obstacle(cls, module: Any) -> str | None:
+        obstacle = super().setting_obstacle(module)
+        if obstacle is None and module.softmax.dim != -1:
+            return "its softmax is not over the positions"
+        is_positive = isinstance(module.scaling, (int, float)) and module.scaling > 0  # it multiplies the mask's -inf
+        return obstacle if is_positive else "its scaling is not a positive number"
+
+    def run(self, module: Any, enc_states: Tensor, enc_len: Tensor, dec_states: Tensor) -> Any:
+        if module.precomputed_enc_h is None and self.passing_obstacle(module) is None:
+            self._begin(module, enc_states, enc_len)
+        keys = module.precomputed_enc_h
+        obstacle = self.obstacle_to_attending(module, keys, enc_states, module.mask, dec_states)
+        if obstacle is not None:
+            return self.decline(obstacle, module, enc_states, enc_len, dec_states)
+        location = module.mlp_loc if self.has_location else None
+        features = module.conv_loc(module.prev_attn.unsqueeze(1)).transpose(1, 2) if self.has_location else None
+        query = module.mlp_dec(dec_states.unsqueeze(1)).squeeze(1)
+        keep = module.mask != 0
+        context, weights = self.attend(
+            module, keys, enc_states, keep, query, module.mlp_attn, location, features, module.scaling
+        )
         if self.has_location:
-            self.prev_attn = weights.detach()
-        return self.mlp_out(context), weights
+            module.prev_attn = weights.detach()
+        return module.mlp_out(context), weights
 
-
-def _are_a_batch(enc_states: Any, enc_len: Any) -> bool:
-    return gate.is_ordinary(enc_states) and gate.is_ordinary(enc_len) and enc_len.dim() == 1
+    def _begin(self, module: Any, enc_states: Tensor, enc_len: Tensor) -> None:
+        """Set what the library's first call would, with its own function for the mask."""
+        length_to_mask = self.function.__globals__["length_to_mask"]
+        module.precomputed_enc_h = module.mlp_enc(enc_states)
+        module.mask = length_to_mask(enc_len, max_len=enc_states.size(1), device=enc_states.device)
+        if self.has_location:
+            module.prev_attn = module.mask * (1 / enc_len.float()).unsqueeze(1)
 
 
 class LocationAwareAttention(ContentBasedAttention):
     replaces = "speechbrain.nnet.attention.LocationAwareAttention"
-    attributes = (*ContentBasedAttention.attributes, "conv_loc", "mlp_loc", "prev_attn")
+    digests: ClassVar = {"forward": "02cb32ddd656"}
+    folded: ClassVar = {**ContentBasedAttention.folded, "mlp_loc": nn.Linear}
     has_location = True
 
 

@@ -1,53 +1,51 @@
 """torchaudio's Tacotron 2."""
 
 import math
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..ops.compat import has_hooks
+from . import releases
 from .attention import AttentionSwap
-from .pays import may_take_attention
+
+_LOCATION_DIGEST = "8d3367ea2bde"
 
 
 class Attention(AttentionSwap):
     replaces = "torchaudio.models.tacotron2._Attention"
-    attributes = ("query_layer", "v", "location_layer", "score_mask_value", "_get_alignment_energies")
+    step = "torchaudio.models.tacotron2._Decoder", "decode"
+    digests: ClassVar = {"forward": "82653ed97634", "_get_alignment_energies": "313e7cbca96e"}
+    folded: ClassVar = {"v": nn.Linear, "location_layer.location_dense": nn.Linear}
 
-    def forward(
-        self: Any,
+    @classmethod
+    def setting_obstacle(cls, module: Any) -> str | None:
+        location = module.location_layer
+        if releases.digest(type(location).forward) != _LOCATION_DIGEST or "forward" in vars(location):
+            return "its layer location_layer is not as released, so a kernel cannot replace it"
+        obstacle = super().setting_obstacle(module)
+        if obstacle is None and has_hooks(location):
+            return "its layer location_layer has a hook, which a kernel could not run"
+        return obstacle if module.score_mask_value == -math.inf else "its score_mask_value is not -inf"
+
+    def run(
+        self,
+        module: Any,
         attention_hidden_state: Tensor,
         memory: Tensor,
         processed_memory: Tensor,
         attention_weights_cat: Tensor,
         mask: Tensor,
     ) -> Any:
-        location = self.location_layer
-        if not (
-            may_take_attention(self, processed_memory)
-            and _is_as_released(self, location)
-            and self.can_attend(
-                processed_memory, memory, mask, attention_hidden_state, [self.v, location.location_dense]
-            )
-            and mask.dtype == torch.bool
-        ):
-            return self.original.forward(
-                self, attention_hidden_state, memory, processed_memory, attention_weights_cat, mask
-            )
-        query = self.query_layer(attention_hidden_state.unsqueeze(1)).squeeze(1)
+        obstacle = self.obstacle_to_attending(module, processed_memory, memory, mask, attention_hidden_state)
+        if obstacle is not None or mask.dtype != torch.bool:
+            arguments = attention_hidden_state, memory, processed_memory, attention_weights_cat, mask
+            return self.decline(obstacle or "its mask is not boolean", module, *arguments)
+        location = module.location_layer
+        query = module.query_layer(attention_hidden_state.unsqueeze(1)).squeeze(1)
         features = location.location_conv(attention_weights_cat).transpose(1, 2)
-        return self.attend(processed_memory, memory, ~mask, query, self.v, location.location_dense, features)
-
-
-def _is_as_released(attention: Any, location: Any) -> bool:
-    return (
-        f"{type(location).__module__}.{type(location).__qualname__}" == "torchaudio.models.tacotron2._LocationLayer"
-        and not has_hooks(location)
-        and "forward" not in vars(location)
-        and "_get_alignment_energies" not in vars(attention)
-        and attention.score_mask_value == -math.inf
-    )
+        return self.attend(module, processed_memory, memory, ~mask, query, module.v, location.location_dense, features)
 
 
 SWAPS = (Attention,)

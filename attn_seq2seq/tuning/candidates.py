@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from torch import nn
 
-from ..swaps import accelerate
-from . import discovery, obstacles
+from ..swaps import accelerate, why_left_alone
+from . import discovery
 from .runner import Arguments, Runner
 
 
@@ -26,7 +26,7 @@ def find(runner: Runner) -> Candidates:
     calls = runner.watch.calls
     runner.apply(None)
     called = {name: module for name, module in runner.model.named_modules() if name in calls}
-    passed_over = obstacles.among(called)
+    passed_over = {name: reason for name, module in called.items() if (reason := why_left_alone(module))}
     layers = accelerate(runner.model, attention=False).keys() & called
     known = accelerate(runner.model, layers=False).keys() & called
     namings, reasons = discovery.discover(runner, known)

@@ -2,8 +2,9 @@
 
 from collections.abc import Collection, Iterator
 
-from ..swaps import rewrite
-from . import obstacles
+from torch import nn
+
+from ..swaps import LAYERS, rewrite, swap_for
 from .runner import Runner, describe_error
 
 Names = list[str]
@@ -14,7 +15,7 @@ def discover(runner: Runner, known: Collection[str]) -> tuple[list[Names], dict[
     names = []
     refused = {}
     for name, module in runner.model.named_modules():
-        if runner.watch.calls[name] < 2 or name in known or obstacles.is_a_layer(module):
+        if runner.watch.calls[name] < 2 or name in known or _is_a_layer(module):
             continue
         obstacle = runner.watch.out_of_reach.get(name) or rewrite.obstacle_to_watching(module)
         if obstacle is None:
@@ -29,6 +30,12 @@ def discover(runner: Runner, known: Collection[str]) -> tuple[list[Names], dict[
         if not any(_is_inside(other, name) or _is_inside(name, other) for other in fused)
     }
     return _namings(found), passed_over
+
+
+def _is_a_layer(module: nn.Module) -> bool:
+    """Whether it is one of torch's own, or a subclass of one that `accelerate` knows."""
+    is_torchs = type(module).__module__.startswith("torch.") and not isinstance(module, nn.Sequential)
+    return is_torchs or swap_for(module) in LAYERS.values()
 
 
 def _probe(runner: Runner, names: Names) -> tuple[dict[str, frozenset[str]], dict[str, str]]:

@@ -10,6 +10,8 @@ import numpy
 import torch
 from torch import Tensor, nn
 
+from ..swaps.install import StandIn
+
 
 class Snapshot:
     """Of a model and the random generators. It holds a copy of each of the model's tensors."""
@@ -32,6 +34,8 @@ class Snapshot:
         if isinstance(value, nn.Module):
             self._keep_class(value)
             self._keep(vars(value))
+        elif type(value) is StandIn:
+            self._keep(value.installation.swaps)
         elif isinstance(value, Tensor):
             self._steps.append(SavedTensor(value).put_back)
         elif isinstance(value, torch.Generator):

@@ -2,7 +2,6 @@
 
 import copy
 import gc
-from unittest import mock
 
 import pytest
 import torch
@@ -13,9 +12,10 @@ from torch.utils.checkpoint import checkpoint
 from twins import Decoder, assert_alike, our_calls, tokens, trained, twins
 
 from attn_seq2seq import accelerate
-from attn_seq2seq.ops import backends
-from attn_seq2seq.swaps import loops, pays
+from attn_seq2seq.ops import backends, loops
+from attn_seq2seq.swaps import pays
 from attn_seq2seq.swaps.rewrite import found_in
+from attn_seq2seq_kernels.maker import IS_AMD, IS_INTEL
 from benchmarks import libraries
 
 with_numba = pytest.mark.numba
@@ -43,7 +43,7 @@ def taken(module, rows, training, steps=3):
     [
         (nn.Linear, 64, 4, True, False),
         (nn.Linear, 256, 32, True, False),
-        (nn.Linear, 512, 1, True, pays._ON_INTEL),
+        (nn.Linear, 512, 1, True, IS_INTEL),
         (nn.Linear, 1024, 1, True, True),
         (nn.Linear, 1024, 1, False, False),
         (nn.GRUCell, 512, 1, False, False),
@@ -53,7 +53,7 @@ def taken(module, rows, training, steps=3):
         (nn.LSTMCell, 64, 4, False, False),
         (nn.LSTMCell, 256, 16, False, False),
         (nn.LSTMCell, 512, 16, False, True),
-        (nn.GRUCell, 128, 4, True, pays._ON_INTEL),
+        (nn.GRUCell, 128, 4, True, IS_INTEL),
         (nn.GRUCell, 256, 4, True, True),
         (nn.GRU, 256, 4, False, False),
         (nn.GRU, 1024, 64, True, True),
@@ -69,7 +69,7 @@ def test_layers_by_size(kind, width, rows, training, wanted):
 
 @with_numba
 def test_one_row_on_a_large_weight_goes_by_the_processors_maker():
-    from attn_seq2seq_kernels.cpu.processor import HAS_AVX2, IS_AMD
+    from attn_seq2seq_kernels.cpu.processor import HAS_AVX2
 
     assert bool(taken(accelerated(nn.LSTMCell(1024, 1024)), 1, False)) == (IS_AMD and HAS_AVX2)
 
@@ -126,7 +126,7 @@ def test_a_first_call_that_is_traced_runs_torchs_code_and_leaves_nothing(through
         assert torch.equal(through(fast, given), through(plain, given))
     assert not counts
     gc.collect()
-    assert not loops.is_called_again(fast)
+    assert not loops.is_in_a_loop(fast.weight)
 
 
 def taken_in_a_loop(layer, given):
@@ -135,21 +135,23 @@ def taken_in_a_loop(layer, given):
     return sum(counts.values())
 
 
-def test_a_linear_is_weighed_again_only_when_its_step_changes(monkeypatch):
+def test_each_call_of_a_linear_gets_the_verdict_for_its_own_rows():
     layer = accelerated(nn.Linear(600, 600))
-    weighed = mock.Mock(side_effect=pays.linear)
-    monkeypatch.setattr(pays, "linear", weighed)
-    monkeypatch.setattr(pays, "may_take_linear", lambda *_: True)
     with our_calls() as counts:
         outputs = [layer(torch.ones(rows, 600)) for rows in (1, 1, 1, 1, 900, 1, 2, 2)]
-    assert [len(call.args[1]) for call in weighed.call_args_list] == [1, 900, 2]  # nor at its first call
     assert counts["linear"] == 6
     torch.cat(outputs).sum().backward()
     torch.testing.assert_close(layer.weight.grad, torch.full((600, 600), 909.0))
     assert taken_in_a_loop(layer, torch.ones(2, 600)) == 2  # though the last loop's graph is still alive
 
 
-def test_a_checkpointed_step_follows_no_precedent():
+@with_numba
+def test_one_row_on_a_weight_of_4_mb_needs_a_loop():
+    layer = nn.Linear(1024, 1024)
+    assert pays.linear("auto", 1024**2, torch.ones(1, 1024), layer.weight) is pays.Verdict.IN_A_LOOP
+
+
+def test_a_checkpointed_step_does_not_join_a_running_loop():
     def run(layer, state):
         state = layer(layer(layer(state)))
         with our_calls() as counts:

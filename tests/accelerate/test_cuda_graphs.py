@@ -5,22 +5,20 @@ import copy
 import pytest
 import torch
 from subjects import ATTENTION, random, start, subjects
-from twins import NAMED, our_calls
+from twins import NAMED, our_calls, record_memories
 
-from attn_seq2seq import AttentionMemory
-from attn_seq2seq.swaps import kept
+from attn_seq2seq.ops import modes
 
 
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad])
 @pytest.mark.parametrize("kind", ATTENTION)
 def test_nothing_is_kept_across_the_start_or_the_end_of_a_capture(kind, mode, monkeypatch):
-    memories, attend = [], AttentionMemory.attend
-    monkeypatch.setattr(AttentionMemory, "attend", lambda own, *a, **k: memories.append(own) or attend(own, *a, **k))
+    memories = record_memories(monkeypatch)
     _, fast = subjects(kind, NAMED)
     with mode():
         x, hidden, *_ = start(fast)
         for is_capturing in (False, False, True, True, False):
-            monkeypatch.setattr(kept, "is_capturing", lambda device, answer=is_capturing: answer)
+            monkeypatch.setattr(modes, "is_capturing", lambda device, answer=is_capturing: answer)
             fast(x, hidden)
     assert [memories.index(memory) for memory in memories] == [0, 0, 2, 2, 4]
 

@@ -12,9 +12,9 @@ import torch
 from torch import nn
 from torch.nn.utils import prune
 from torch.utils.checkpoint import checkpoint
-from twins import NAMED, assert_alike, loss_of, our_calls, trained, twins
+from twins import NAMED, assert_alike, loss_of, our_calls, record_memories, trained, twins
 
-from attn_seq2seq import AttentionMemory, accelerate
+from attn_seq2seq import accelerate
 from attn_seq2seq.ops.attention import eager_additive
 from benchmarks import libraries
 from machine import DEVICE, Ops
@@ -75,9 +75,7 @@ def training(inputs, run):
 @pytest.fixture
 def attended(monkeypatch):
     """The memory of each fused step. No test can pass on the library's own attention unnoticed."""
-    memories, attend = [], AttentionMemory.attend
-    monkeypatch.setattr(AttentionMemory, "attend", lambda own, *a, **k: memories.append(own) or attend(own, *a, **k))
-    return memories
+    return record_memories(monkeypatch)
 
 
 @every_decoder

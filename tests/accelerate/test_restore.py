@@ -2,8 +2,8 @@
 
 import copy
 import pickle
-import warnings
 
+import named
 import pytest
 import subjects
 import torch
@@ -12,6 +12,8 @@ from torch.nn.utils import parametrizations, parametrize
 from twins import LAYERS, NAMED, Decoder, assert_alike, loss_of, our_calls, tokens, trained, twins
 
 from attn_seq2seq import accelerate, restore
+from attn_seq2seq.swaps.install import swap_of
+from attn_seq2seq.swaps.rewrite import found_in
 from machine import DEVICE, ROOT
 
 
@@ -102,21 +104,6 @@ def test_under_fully_shard_that_was_added_later():
         distributed.destroy_process_group()
 
 
-def test_tools_that_look_at_exact_classes():
-    def initialise(module):
-        if type(module) is nn.Linear:
-            nn.init.zeros_(module.weight)
-
-    _, model = twins(nn.Sequential(nn.Linear(4, 4)), "eager", "cpu")
-    assert model.apply(initialise)[0].weight.any()  # the limit that the docs give
-    restore(model)
-    assert not model.apply(initialise)[0].weight.any()
-    if hasattr(getattr(torch, "ao", None), "quantization"):
-        with warnings.catch_warnings(action="ignore"):  # it is deprecated
-            model.qconfig = torch.ao.quantization.get_default_qat_qconfig()
-            assert hasattr(torch.ao.quantization.prepare_qat(model)[0], "weight_fake_quant")
-
-
 @pytest.mark.parametrize(("first", "paths"), [({"layers": False}, {"attention"}), ({"attention": False}, {"linear"})])
 def test_either_half_alone_and_then_the_rest(first, paths):
     plain, _ = subjects.subjects("bahdanau", NAMED)
@@ -129,7 +116,7 @@ def test_either_half_alone_and_then_the_rest(first, paths):
     assert set(counts) == paths
     added = accelerate(fast, backend="eager")
     assert done | added == whole and not done.keys() & added.keys()
-    assert {fast.get_submodule(name).attn_seq2seq_backend for name in done} == {NAMED}
+    assert {swap_of(fast.get_submodule(name)).backend for name in done} == {NAMED}
     assert_alike(step_once, plain, fast, ours=["attention", "linear"])
 
 
@@ -139,13 +126,23 @@ def test_a_second_call_finds_a_new_layer():
     assert list(accelerate(model)) == ["output"]
 
 
-def stored(name):
-    """(restored, as release 1e2a4b7 pickled it with backend="eager")"""
-    path = ROOT / f"tests/accelerate/stored/{name}-1e2a4b7.pt"
+def stored(name, release="1e2a4b7"):
+    """(restored, as that release pickled it with backend="eager")"""
+    path = ROOT / f"tests/accelerate/stored/{name}-{release}.pt"
     plain, fast = (torch.load(path, weights_only=False).to(DEVICE) for _ in range(2))
     restore(plain)
     assert b"attn_seq2seq" not in pickle.dumps(plain)
+    assert [type(module) for module in fast.modules()] == [type(module) for module in plain.modules()]
+    assert {swap.backend for swap in map(swap_of, fast.modules()) if swap and swap.description} == {"eager"}
     return plain, fast
+
+
+def test_named_attention_that_the_second_release_pickled():
+    plain, fast = stored("named", "1f6f273")
+    assert anatomy(plain) == anatomy(named.Loop())
+    for _ in range(2):
+        assert_alike(named.train, plain, fast, ours=["cell"])
+    assert found_in(fast.attention) == named.ALL_PARTS
 
 
 def test_layers_that_the_first_release_pickled():

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import gc
-import warnings
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -31,8 +30,7 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 from torch.utils.flop_counter import FlopCounterMode
 from twins import NAMED, assert_alike, drop_failed_backward, loss_of, our_calls, twins
 
-from attn_seq2seq.ops import deferred
-from attn_seq2seq.swaps import attention, kept
+from attn_seq2seq.ops import deferred, loops
 from machine import DEVICE, HAS_GPU, Ops
 
 ALL = [*SWAPS, *STEPS]
@@ -387,7 +385,7 @@ def test_jit_trace(kind):
     x, hidden, encoded, mask = start(plain)
     with torch.no_grad():
         fast.start(encoded.detach(), mask)
-    traced = torch.jit.trace(fast, (hidden, x), check_trace=False)
+    traced = torch.jit.trace(fast, (hidden, x))
     torch.testing.assert_close(traced(x, hidden), plain(x, hidden))
 
 
@@ -400,7 +398,7 @@ def test_symbolic_trace(kind):
 
 
 @pytest.mark.parametrize("kind", [nn.Linear, nn.Embedding, nn.GRUCell, nn.LSTMCell, nn.GRU, nn.LSTM])
-def test_a_new_layer_of_a_swapped_class(kind):
+def test_a_new_layer_of_an_accelerated_layers_class(kind):
     x = torch.ones(1, 2, 8, device=DEVICE)
     x = x.long() if kind is nn.Embedding else x[0] if issubclass(kind, nn.RNNCellBase) else x
     assert_alike(lambda layer: type(layer)(8, 3).to(DEVICE)(x), *twins(kind(2, 2)), ours=())
@@ -562,32 +560,49 @@ def test_a_setting_that_the_kernels_lack(kind, change):
 def test_under_saved_tensor_hooks_attention_keeps_nothing(kind):
     _, fast = subjects(kind, NAMED)
     x, hidden, *_ = start(fast)
-    before = set(kept._entries)
+    before = set(loops._over_batches)
     with save_on_cpu(), our_calls() as counts:
         first = fast(x, hidden)
-    assert counts["attention"] == 1 and set(kept._entries) <= before
+    assert counts["attention"] == 1 and set(loops._over_batches) <= before
     fast(first, hidden)
-    assert not set(kept._entries) <= before
+    assert not set(loops._over_batches) <= before
 
 
-@pytest.mark.parametrize("watch", ["retain_grad", "hook", "nothing"])
-@pytest.mark.parametrize("kind", ATTENTION)
-def test_watched_weights_give_one_warning(kind, watch):
-    _, fast = subjects(kind, NAMED)
-    x, _, *_ = start(fast)
-    steps = [fast.layer(*arguments) for arguments in [_arguments_of(fast, x)] * 2]
-    warned_first = []
-    for _, weights in steps:
-        if watch == "hook":
-            weights.register_hook(lambda _: warned_first.append(bool(caught)))
-        if watch == "retain_grad":
-            weights.retain_grad()
-    attention._warn_of_watchers.cache_clear()
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        sum(context.sum() for context, _ in steps).backward()
-    assert ["attention=False" in str(each.message) for each in caught] == ([] if watch == "nothing" else [True])
-    assert warned_first == [True] * 2 * (watch == "hook")
+@pytest.mark.parametrize("watch", ["retain_grad", "hook", "autograd.grad"])
+@on_every_backend(ATTENTION)
+def test_the_returned_weights_get_their_whole_gradient(backend, kind, watch):
+    """Padding included, whose weights are zero."""
+
+    def program(subject):
+        x, *_ = start(subject)
+        contexts, weights = zip(
+            *[subject.layer(*arguments) for arguments in [_arguments_of(subject, x)] * 2], strict=True
+        )
+        loss = loss_of(contexts) + weights[0].square().sum()
+        if watch == "autograd.grad":
+            return torch.autograd.grad(loss, weights)
+        for each in weights:
+            each.retain_grad() if watch == "retain_grad" else each.register_hook(lambda grad: grad.flip(-1))
+        loss.backward()
+        return [each.grad for each in weights if each.retains_grad], gradients(subject, x)
+
+    check(program, kind, backend)
+
+
+@on_every_backend(["content", "tacotron"])
+def test_nan_in_the_padding_of_the_values_reaches_no_result_or_gradient(backend, kind):
+    def outcome(filling):
+        torch.manual_seed(1)
+        fast.zero_grad()
+        x, hidden, encoded, mask = start(fast)
+        fast(x, hidden)  # the keys are made from clean values
+        fast.batch = encoded.masked_fill(~mask[..., None], filling), *fast.batch[1:]
+        result = fast(x, hidden)
+        loss_of(result).backward()
+        return result, gradients(fast, x, encoded)
+
+    _, fast = subjects(kind, backend)
+    torch.testing.assert_close(outcome(torch.nan), outcome(0.0))
 
 
 def _arguments_of(subject, x):
@@ -631,5 +646,13 @@ def test_what_fsdp_manages_runs_its_own_code(kind):
         module._is_fsdp_managed_module = True
         with our_calls() as counts:
             fast(*start(fast)[:2])
-        is_ours = name.rpartition(".")[2] in ("", "energy_layer", "mlp_attn", "mlp_loc", "v", "location_dense")
+        is_ours = name.rpartition(".")[2] in (
+            "",
+            "energy_layer",
+            "mlp_attn",
+            "mlp_loc",
+            "softmax",
+            "v",
+            "location_dense",
+        )
         assert (fast.path not in counts) == is_ours, name

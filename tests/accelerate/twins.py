@@ -14,6 +14,7 @@ from attn_seq2seq import AttentionMemory, accelerate
 from attn_seq2seq.ops.cells.embedding import EmbeddingNode
 from attn_seq2seq.ops.cells.linear import LinearNode
 from attn_seq2seq.ops.cells.step import Kernels
+from attn_seq2seq.swaps.attention import AttentionSwap
 from machine import DEVICE, HAS_GPU, HAS_NUMBA, HAS_TRITON
 
 WIDTH, WORDS = 8, 7
@@ -24,7 +25,7 @@ _OUR_PATHS = {
     "linear": (LinearNode, "forward"),
     "embedding": (EmbeddingNode, "forward"),
     "cell": (Kernels, "run_gates"),
-    "attention": (AttentionMemory, "attend"),
+    "attention": (AttentionSwap, "attend"),
 }
 
 
@@ -99,6 +100,18 @@ def our_calls():
         for kind, (owner, name) in _OUR_PATHS.items():
             stack.enter_context(mock.patch.object(owner, name, counted(kind, getattr(owner, name))))
         yield counts
+
+
+def record_memories(monkeypatch):
+    """A list that gets the memory of each fused step, whether that is whole or in halves."""
+
+    def recorded(method):
+        return lambda memory, *arguments, **options: memories.append(memory) or method(memory, *arguments, **options)
+
+    memories = []
+    for name in ("attend", "scores"):
+        monkeypatch.setattr(AttentionMemory, name, recorded(getattr(AttentionMemory, name)))
+    return memories
 
 
 def assert_alike(program, plain, fast, atol=2e-5, rtol=1e-4, ours=None):

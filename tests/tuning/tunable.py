@@ -4,6 +4,7 @@ import torch
 from torch import nn
 
 from attn_seq2seq import autotune
+from attn_seq2seq.swaps.install import installed
 from machine import DEVICE
 
 WIDTH = 8
@@ -32,12 +33,12 @@ def looper(kind=Looper):
 
 
 def is_accelerated(model):
-    return any("attn_seq2seq_backend" in vars(module) for module in model.modules())
+    return backend_of(model) is not None
 
 
 def backend_of(model):
     """None if it is untouched."""
-    return next(filter(None, (vars(module).get("attn_seq2seq_backend") for module in model.modules())), None)
+    return next((swap.backend for module in model.modules() for swap in installed(module) if swap.description), None)
 
 
 class Clock:

@@ -47,6 +47,8 @@ class Bound:
 def remember(ctx: Any, call: Call, source: Source, given: StepFields, saved: Tensor | None) -> None:
     ctx.set_materialize_grads(False)
     ctx.call = call
+    if call.options.part == "sum":  # its mask only skips weights of zero, which still have a gradient
+        given = given[0], None, None
     if call.step_forms is None:
         call.expect(source, given, saved)
     ctx.save_for_backward(saved, *given, *source)

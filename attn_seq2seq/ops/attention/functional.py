@@ -77,7 +77,7 @@ class FusedAttention(torch.autograd.Function):
         memory = AttentionMemory(keys, values, scale=scale, lengths=lengths, backend=backend)
         # Casts of the keys are recorded, so that higher derivatives find their way back through them.
         with contextlib.nullcontext() if compiling else torch.enable_grad():
-            prepared = memory._per_loop.get_once(memory._prepare)
+            prepared = memory._loop_cache.get_once(memory._prepare)
             step = Step(query, keep_mask=keep_mask)
             options = prepared.check(step, "attend", None)
             name = prepared.choose(query)

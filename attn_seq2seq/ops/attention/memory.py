@@ -9,8 +9,8 @@ from torch import Tensor
 from attn_seq2seq_kernels.interface import Source, Step, StepFields
 
 from .. import backends
-from ..deferred import Loop, PerLoop
 from ..gate import admits, is_traced
+from ..loops import Loop, LoopCache
 from . import arguments
 from .arguments import Lengths
 from .prepared import Prepared, Rows, Settings, attended
@@ -67,13 +67,13 @@ class AttentionMemory:
         self,
         settings: Settings,
         source: Source,
-        per_loop: PerLoop[Prepared] | None = None,
+        loop_cache: LoopCache[Prepared] | None = None,
         rows: Rows = None,
     ) -> "AttentionMemory":
         self._settings = settings
         self._source = source
         self._rows = rows
-        self._per_loop = PerLoop("AttentionMemory", source._asdict()) if per_loop is None else per_loop
+        self._loop_cache = LoopCache("AttentionMemory", source._asdict()) if loop_cache is None else loop_cache
         return self
 
     @property
@@ -114,6 +114,14 @@ class AttentionMemory:
         context, _ = self._run((weights, None, None), "sum")
         return context  # type: ignore[no-any-return]
 
+    def _sum_of_kept(self, weights: Tensor, keep_mask: Tensor) -> Tensor:
+        """`weighted_sum`, for weights that are zero where this mask is False. Forward reads no values there.
+
+        Unlike the memory's own mask, this one leaves the weights their whole gradient.
+        """
+        context, _ = self._run((weights, None, keep_mask), "sum")
+        return context  # type: ignore[no-any-return]
+
     def select(self, index: slice | Tensor | Sequence[int]) -> "AttentionMemory":
         """The memory of some sources: a slice, which copies nothing, or indices to drop, reorder or repeat by."""
         selection = object.__new__(AttentionMemory)
@@ -121,7 +129,7 @@ class AttentionMemory:
         if isinstance(index, slice):
             rows = range(*(self._rows or (self.shape[0],)))[index]
             if rows.step == 1:
-                return selection._hold(settings, self._source, self._per_loop, (rows.start, rows.start + len(rows)))
+                return selection._hold(settings, self._source, self._loop_cache, (rows.start, rows.start + len(rows)))
             index = list(range(self.shape[0])[index])
         source = self._source if settings.batch_first else swap_batch_and_positions(self._source)
         source = select(attended(source, self._rows), arguments.index(index, self.shape[0]))
@@ -133,8 +141,8 @@ class AttentionMemory:
     def _run(self, given: StepFields, asked: str) -> Any:
         """(context, weights)"""
         if is_traced():
-            return self._per_loop.get_traced(self._prepare).trace(Step(*given), asked, self._rows)
-        prepared = self._per_loop.get(self._prepare)
+            return self._loop_cache.get_traced(self._prepare).trace(Step(*given), asked, self._rows)
+        prepared = self._loop_cache.get(self._prepare)
         bound = None if prepared is None else prepared.bound_for(given, asked, self._rows)
         if prepared is None or bound is None:
             return self._run_once(Step(*given), asked)
@@ -145,7 +153,7 @@ class AttentionMemory:
 
     def _run_once(self, step: Step, asked: str) -> Any:
         """A step with nothing to keep or defer: it has no loop, or the gate refuses it."""
-        prepared = self._per_loop.get_once(self._prepare)
+        prepared = self._loop_cache.get_once(self._prepare)
         if is_traced():
             return prepared.trace(step, asked, self._rows)
         if not admits(self._source.keys.device, *self._source, *step):

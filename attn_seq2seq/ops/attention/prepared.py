@@ -9,8 +9,9 @@ from torch import Tensor
 from attn_seq2seq_kernels.interface import Options, Source, Step, StepFields
 
 from .. import backends, gate
-from ..deferred import Loop, Slots
+from ..deferred import Slots
 from ..gate import needs_plain_ops
+from ..loops import Loop
 from ..modes import sum_dtype
 from . import arguments, reference
 from .autograd import Bound

@@ -1,15 +1,14 @@
 """A layer's affine maps, and their deferred gradients."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from attn_seq2seq_kernels.interface import LARGE_WEIGHT
 
-from .. import backends, gate
+from .. import backends, compat, gate
 from ..deferred import factors_of, join, outer_sum
 
 
@@ -30,7 +29,8 @@ class _Blas:
 
     suits = staticmethod(lambda rows, weight: False)
     row_counts = staticmethod(lambda weight: ())
-    forward = staticmethod(functional.linear)
+    row_counts_for = staticmethod(lambda outputs, inputs: ())
+    forward = staticmethod(compat.linear)
     backward = staticmethod(torch.matmul)
 
 
@@ -47,6 +47,12 @@ def thin_kernels(backend: str, *weights: Tensor | None) -> Any:
     return None
 
 
+def thin_row_counts(shape: Sequence[int]) -> Collection[int]:
+    """On how many rows the CPU's thin product takes a dense fp32 weight of this shape."""
+    thin = backends.load_module(backends.NUMBA_OR_EAGER, torch.device("cpu"), "thin", _Blas)
+    return thin.row_counts_for(*shape)  # type: ignore[no-any-return]
+
+
 def _is_thin(thin: Any, rows: Tensor, weight: Tensor, inner_axis: int) -> bool:
     """For tensors that the gate has admitted."""
     if thin is None or gate.ops_are_counted() or not gate.product_fits(rows, weight, inner_axis):
@@ -57,7 +63,7 @@ def _is_thin(thin: Any, rows: Tensor, weight: Tensor, inner_axis: int) -> bool:
 def affine(thin: Any, inputs: Tensor, weight: Tensor, offset: Tensor | None) -> Any:
     """`offset` is a bias, or has a row for each input."""
     if not _is_thin(thin, inputs, weight, inner_axis=1) or (offset is not None and offset.dtype != weight.dtype):
-        return functional.linear(inputs, weight, offset)
+        return compat.linear(inputs, weight, offset)
     if offset is None or (gate.linear_fits(weight, offset) and offset.is_contiguous()):
         return thin.forward(inputs, weight, offset)
     return thin.forward(inputs, weight).add_(offset)

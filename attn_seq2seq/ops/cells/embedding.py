@@ -8,7 +8,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from .. import compat, gate
-from ..deferred import Loop, PerLoop, Slots, collector_of, factors_of, join
+from ..deferred import Slots, collector_of, factors_of, join
+from ..loops import Loop, LoopCache
 from .affine import own_copy
 
 
@@ -50,13 +51,13 @@ class EmbeddingNode(torch.autograd.Function):
 class EmbeddingLoop:
     """One table, for the length of one loop."""
 
-    def __init__(self, weight: Tensor) -> None:
-        self.weights = (weight,)
-        self._per_loop: PerLoop[Slots] = PerLoop(None, {"weight": weight})
+    def __init__(self, weights: Sequence[Tensor]) -> None:
+        (weight,) = self.weights = weights
+        self._loop_cache: LoopCache[Slots] = LoopCache(None, {"weight": weight})
 
     def step(self, tokens: Tensor, padding: int | None) -> Any:
         """For a table that the gate has admitted. `padding` is the row that gets no gradient."""
-        slots: Any = self._per_loop.get(self._prepare)
+        slots: Any = self._loop_cache.get(self._prepare)
         return EmbeddingNode.apply(tokens, *self.weights, slots.take(), padding)
 
     def _prepare(self, _: torch.dtype | None, loop: Loop | None) -> Slots:

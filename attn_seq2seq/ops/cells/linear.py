@@ -8,7 +8,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from .. import compat, gate
-from ..deferred import Loop, PerLoop, collector_of, factors_of
+from ..deferred import collector_of, factors_of
+from ..loops import Loop, LoopCache
 from ..modes import cast, device_type_of, without_autocast
 from .affine import affine, input_gradient, map_gradients, own_copy, thin_kernels
 from .weights import LoopWeights
@@ -79,7 +80,6 @@ class _ReadyLinear:
     def __init__(self, shared: LoopWeights, thin: Any) -> None:
         self.shared = shared
         self._thin = thin
-        self.precedent: gate.Precedent | None = None
 
     def step(self, inputs: Tensor) -> Any:
         """For tensors that the gate has admitted."""
@@ -98,34 +98,26 @@ class _ReadyLinear:
 class LinearLoop:
     """One layer's weights, for the length of one loop. A loop that the user has declared has an `owner`'s name."""
 
-    def __init__(self, weight: Tensor, bias: Tensor | None, backend: str, owner: str | None = None) -> None:
+    def __init__(self, weights: Sequence[Any], backend: str, owner: str | None = None) -> None:
+        weight, bias = weights
         self.weights = weight, bias
         self._backend = backend
         self._declared = owner is not None
-        self._per_loop: PerLoop[_ReadyLinear] = PerLoop(owner, {"weight": weight, "bias": bias})
+        self._loop_cache: LoopCache[_ReadyLinear] = LoopCache(owner, {"weight": weight, "bias": bias})
 
     def step(self, inputs: Tensor) -> Any:
         return self._step_traced(inputs) if gate.is_traced() else self.step_untraced(inputs)
 
-    def step_untraced(self, inputs: Tensor, sets_a_precedent: bool = False) -> Any:
-        ready = self._per_loop.get(self._prepare_if_it_fits)
+    def step_untraced(self, inputs: Tensor) -> Any:
+        ready = self._loop_cache.get(self._prepare_if_it_fits)
         if ready is None or not gate.admits(self.weights[0].device, inputs):
             return functional.linear(inputs, *self.weights)
-        if sets_a_precedent:
-            ready.precedent = gate.Precedent([inputs])
         return ready.step(inputs)
-
-    def step_as_before(self, inputs: Any) -> Tensor | None:
-        """Outside any trace. None unless the inputs follow a precedent, with the same weights and modes."""
-        ready = self._per_loop.get(self._prepare_if_it_fits)
-        if ready is None or ready.precedent is None or not ready.precedent.covers([inputs]):
-            return None
-        return ready.step(inputs)  # type: ignore[no-any-return]
 
     def _step_traced(self, inputs: Tensor) -> Any:
         if gate.needs_plain_ops() or gate.has_subclass(inputs, *self.weights):
             return functional.linear(inputs, *self.weights)
-        shared = self._per_loop.get_traced(self._prepare).shared
+        shared = self._loop_cache.get_traced(self._prepare).shared
         weight, bias = shared.for_this_step()
         if not shared.slots.wanted:
             return functional.linear(inputs, weight, bias)

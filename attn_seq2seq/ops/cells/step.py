@@ -10,7 +10,8 @@ from torch import Tensor
 from attn_seq2seq_kernels.interface import GateGradients, Gates, State
 
 from .. import backends, compat, gate
-from ..deferred import Loop, PerLoop, collector_of, factors_of
+from ..deferred import collector_of, factors_of
+from ..loops import Loop, LoopCache
 from ..modes import cast, device_type_of, plain_gradients, without_autocast
 from .affine import (
     DEFERRED,
@@ -224,16 +225,16 @@ class ReadyCell(NamedTuple):
 class CellLoop:
     """One layer's weights, for the length of one loop. A loop that the user has declared has an `owner`'s name."""
 
-    def __init__(self, cell: Cell, weights: Weights, backend: str, owner: str | None = None) -> None:
+    def __init__(self, weights: Weights, cell: Cell, backend: str, owner: str | None = None) -> None:
         self.weights = weights
         self._cell = cell
         self._backend = backends.check_name(backend)
         self._declared = owner is not None
-        self._per_loop: PerLoop[Any] = PerLoop(owner, weights._asdict())
+        self._loop_cache: LoopCache[Any] = LoopCache(owner, weights._asdict())
 
     def ready(self) -> ReadyCell | None:
         """Outside any trace. None if the gate refuses the weights."""
-        return self._per_loop.get(self._prepare)
+        return self._loop_cache.get(self._prepare)
 
     def step(self, state: State, inputs: Tensor | None, projected: Tensor | None = None) -> State:
         """The new state, each part (..., H). The gates get `inputs @ weight_ih.T`, `projected`, or their sum."""
@@ -270,7 +271,7 @@ class CellLoop:
     def _step_traced(self, state: State, inputs: Tensor | None, projected: Any) -> State:
         if gate.needs_plain_ops() or gate.has_subclass(*self.weights, *state, inputs, projected):
             return _plain_step(self._cell, self.weights, state, inputs, projected)
-        shared = self._per_loop.get_traced(self._prepare_traced)
+        shared = self._loop_cache.get_traced(self._prepare_traced)
         weights = Weights(*shared.for_this_step())
         if shared.autocast is not None:
             state, inputs, projected = _cast_all(shared.autocast, state, inputs, projected)

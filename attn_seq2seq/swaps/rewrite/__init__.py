@@ -4,7 +4,6 @@ The named module's own Python runs at every call, under a function mode. Nothing
 state on the module and debuggers all behave as they did. Start at `watcher.py`.
 """
 
-import functools
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -12,7 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from ...ops import compat, gate
-from .. import pays
+from .. import install, pays, stored
+from ..base import Swap, class_method
 from . import findings
 from .boundary import Boundary
 from .findings import Record, findings_of
@@ -34,17 +34,12 @@ def why_not(module: nn.Module) -> str | None:
 
 
 def obstacle(module: nn.Module) -> str | None:
-    """Why the module cannot be given a subclass with a `forward` of ours."""
-    kind = getattr(type(module), "attn_seq2seq_original", type(module))
+    """Why the module cannot be given a `forward` of ours."""
     if isinstance(module, torch.jit.ScriptModule):
         return "it is TorchScript"
-    if "forward" in vars(module):
-        return "its forward is set on the instance"
-    if kind.forward is nn.Module.forward:
+    if type(module).forward is nn.Module.forward:
         return "it has no forward; name the modules in it"
-    if kind.__reduce_ex__ is not object.__reduce_ex__ or kind.__reduce__ is not object.__reduce__:
-        return "its class has its own way to be pickled"
-    return None
+    return install.obstacle(module)
 
 
 def obstacle_to_watching(module: nn.Module) -> str | None:
@@ -54,51 +49,38 @@ def obstacle_to_watching(module: nn.Module) -> str | None:
 
 
 def is_named(module: nn.Module) -> bool:
-    return getattr(type(module), "attn_seq2seq_role", None) == "named"
+    return isinstance(install.swap_of(module), NamedStep)
 
 
-def install(module: nn.Module, role: str) -> None:
-    """`role` is "named", or "model" for the module whose forward ends a loop."""
-    module.__class__ = _subclass(role, type(module))  # type: ignore[arg-type]
-    findings.forget(id(module))
+class NamedStep(Swap):
+    description = DESCRIPTION
+
+    def run(self, module: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return _watch(module, self.backend, class_method(module, "forward"), args, kwargs)
+
+    def close(self, module: nn.Module) -> None:
+        super().close(module)
+        findings.forget(id(module))
 
 
-@functools.cache
-def _subclass(role: str, kind: Any) -> Any:
-    """It adds no name that the user's class might have."""
-    around = _watch if role == "named" else _mark_the_loop
-
-    @functools.wraps(kind.forward)
-    def forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling():
-            return kind.forward(self, *args, **kwargs)
-        return around(self, kind.forward, args, kwargs)
-
-    def reduce(module: nn.Module, _: int) -> tuple[Any, ...]:
-        return _new, (role, kind), module.__getstate__()
-
-    members = {"__module__": kind.__module__, "__qualname__": kind.__qualname__, "__doc__": kind.__doc__}
-    ours = {"attn_seq2seq_role": role, "attn_seq2seq_original": kind, "attn_seq2seq_backend": "auto"}
-    return type(kind)(kind.__name__, (kind,), {**members, **ours, "forward": forward, "__reduce_ex__": reduce})
+class LoopBoundary(Swap):
+    def run(self, module: Any, /, *args: Any, **kwargs: Any) -> Any:
+        with Boundary():
+            return class_method(module, "forward")(*args, **kwargs)
 
 
-def _new(role: str, kind: Any) -> Any:
-    """Pickles name this function."""
-    return object.__new__(_subclass(role, kind))
+def _new(role: str, kind: type[nn.Module]) -> nn.Module:
+    """Pickles of release 0.2 name this function."""
+    return stored.load_module(NamedStep if role == "named" else LoopBoundary, kind)
 
 
-def _mark_the_loop(module: Any, forward: Forward, args: Any, kwargs: Any) -> Any:
-    with Boundary():
-        return forward(module, *args, **kwargs)
-
-
-def _watch(module: Any, forward: Forward, args: Any, kwargs: Any) -> Any:
-    step = _begin(module, (*args, *kwargs.values()))
+def _watch(module: Any, backend: str, forward: Forward, args: Any, kwargs: Any) -> Any:
+    step = _begin(module, backend, (*args, *kwargs.values()))
     if step is None:
-        return forward(module, *args, **kwargs)
+        return forward(*args, **kwargs)
     watcher = AttentionWatcher(step)
     with watcher:
-        result = forward(module, *args, **kwargs)
+        result = forward(*args, **kwargs)
     watcher.finish()
     cost = pays.cost_of_watching(watcher.calls, watcher.put_off, watcher.halves)
     step.record.note(bool(step.parts), step.gain / step.size, cost)
@@ -108,7 +90,7 @@ def _watch(module: Any, forward: Forward, args: Any, kwargs: Any) -> Any:
     return result
 
 
-def _begin(module: Any, arguments: Iterable[Any]) -> WatchedStep | None:
+def _begin(module: Any, backend: str, arguments: Iterable[Any]) -> WatchedStep | None:
     """None if the module is to run unwatched. A checkpointed step must run the same ops both times."""
     if gate.is_traced() or compat.has_saved_tensor_hooks():
         return None
@@ -119,7 +101,7 @@ def _begin(module: Any, arguments: Iterable[Any]) -> WatchedStep | None:
     like = next(module.parameters(), None) if largest is None else largest
     if like is None:
         return None
-    is_weighed = pays.is_weighed(module.attn_seq2seq_backend, like)
+    is_weighed = pays.is_weighed(backend, like)
     if is_weighed and largest is not None and not pays.may_watch(largest):
         return None
     size = 1 if largest is None else largest.numel()  # a whole model may take only tokens
@@ -129,7 +111,7 @@ def _begin(module: Any, arguments: Iterable[Any]) -> WatchedStep | None:
         return None
     if any(map(compat.is_managed_by_fsdp, module.modules())):  # it frees a layer's weights after each call
         return None
-    return WatchedStep(module, found, record, tensors, like, size)
+    return WatchedStep(module, backend, found, record, tensors, like, size)
 
 
 def _attributes(module: nn.Module) -> list[Any]:

@@ -5,7 +5,7 @@ import threading
 from collections.abc import Hashable
 from typing import Any
 
-from ..kept import drop
+from ...ops.loops import end_loops_of
 from .findings import findings_of
 
 _this_thread = threading.local()
@@ -30,7 +30,7 @@ class Boundary:
             module = self._modules[module_id]
             stepped_from_outside = findings_of(module).here.stepped_from_outside
             if site not in stepped_from_outside:
-                drop(module, site)
+                end_loops_of(module, on_every_thread=False)
             if uses == 1:  # so the model's forward is only one step, and the loop lies outside it
                 stepped_from_outside.add(site)
             else:

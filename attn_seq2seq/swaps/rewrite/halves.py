@@ -15,7 +15,7 @@ from ...ops.attention.scores import Additive
 from ...ops.cells.affine import own_copy
 from ...ops.modes import cast, without_autocast
 from .. import pays
-from ..kept import can_keep_a_memory
+from ..memories import can_keep_a_memory
 from .findings import SCORES, WEIGHTED_SUM
 from .forms import Leaf, Projection, Term
 from .hoisting import Layer, project, weight_of

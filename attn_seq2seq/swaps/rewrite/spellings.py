@@ -14,7 +14,6 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ..layers import swapped_linear
 from . import layouts
 from .forms import Contraction, Form, Later, Leaf, Operand, Projection, Term
 from .layouts import Shape, require
@@ -294,11 +293,8 @@ def _energy(setting: Setting, input: Operand, weight: Operand, bias: Operand | N
 
 
 @spelt("linear")
-def _linear(setting: Setting, input: Operand, weight: Operand, bias: Operand | None = None, _module: Any = None) -> Any:
+def _linear(setting: Setting, input: Operand, weight: Operand, bias: Operand | None = None) -> Any:
     return _layer(setting, input, weight, bias, is_transposed=False)
-
-
-SPELLINGS[swapped_linear] = _linear
 
 
 def _layer(setting: Setting, input: Operand, weight: Operand, bias: Operand | None, is_transposed: bool) -> Any:

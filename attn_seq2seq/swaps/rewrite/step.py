@@ -6,9 +6,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from ...ops import compat, gate
+from ...ops import compat, gate, loops
 from .. import pays
-from ..kept import keep
 from .boundary import is_bounded, note_use
 from .findings import Findings, Record, Steadiness
 from .pending import Modes
@@ -18,11 +17,18 @@ Value = TypeVar("Value")
 
 class WatchedStep:
     def __init__(
-        self, module: Any, findings: Findings, record: Record, arguments: list[Tensor], like: Tensor, size: int
+        self,
+        module: Any,
+        backend: str,
+        findings: Findings,
+        record: Record,
+        arguments: list[Tensor],
+        like: Tensor,
+        size: int,
     ):
         """`like` has the device and dtype. `size`, that of the largest argument, stands in for the keys'."""
         self.module, self.findings, self.record, self.size = module, findings, record, size
-        self.backend: str = module.attn_seq2seq_backend
+        self.backend = backend
         self.modes = Modes.now(like.device)
         self.device_type = like.device.type
         self.fuses = pays.fuses_halves(self.backend, like)
@@ -72,7 +78,12 @@ class WatchedStep:
         # An inference tensor's views have no base. Its storage will do, unless we keep that alive ourselves.
         owner = _base(batch) if holds_storage else batch.untyped_storage()
         note_use(self.module, site)
-        return keep(self.module, site, tensors, [owner], stamp, make, still_serves)
+        kept = loops.kept_at(self.module, site, batch)
+        if kept is None or kept[0] != stamp or not still_serves(kept[1]):
+            kept = loops.keep_at(
+                self.module, site, batch, [owner], lambda loop: (stamp, make(*loops.pin(tensors, loop)))
+            )
+        return kept[1]  # type: ignore[no-any-return]
 
     def _identify(self, tensor: Tensor) -> object:
         storage = tensor.untyped_storage()
