@@ -18,6 +18,7 @@ from triton.runtime import driver
 
 from ..interface import KernelError
 
+Pointers = Tensor | tuple[Tensor, ...] | None  # one argument of a kernel
 VECTOR_BYTES = 16
 SMALL_KERNEL = (4, 128)
 _KNOBS = triton.knobs.runtime
@@ -50,7 +51,7 @@ class Launch:
         self._run: Callable[..., None] | None = None
         self._may_be_elsewhere = site.device.type == "cuda" and torch.cuda.device_count() > 1
 
-    def __call__(self, *tensors: Tensor | None) -> None:
+    def __call__(self, *tensors: Pointers) -> None:
         if self._may_be_elsewhere and self._device.index != torch.cuda.current_device():
             with torch.cuda.device(self._device):  # Triton launches on the current device
                 self(*tensors)
@@ -63,10 +64,10 @@ class Launch:
         else:
             self._run(*self._grid, self._stream(), *self._handles, *tensors, *self._scalars)
 
-    def _launch_through_triton(self, tensors: tuple[Tensor | None, ...]) -> None:
+    def _launch_through_triton(self, tensors: tuple[Pointers, ...]) -> None:
         with _first_launch:
             try:
-                compiled = self._kernel[self._grid](*tensors, *self._scalars, **self._options)
+                compiled = self._compile_and_launch(tensors)
             except Exception as error:  # no driver, no C compiler, a compile error: Triton has no common type
                 raise KernelError(
                     f"Triton could not run {self.name} on {self._device} tensors: {str(error).rstrip('.')}. "
@@ -77,6 +78,35 @@ class Launch:
                 self._stream = functools.partial(driver.active.get_current_stream, driver.active.get_current_device())
                 self._handles = (compiled.function, compiled.packed_metadata, None, None, None)  # no hooks
                 self._run = compiled.run
+
+    def _compile_and_launch(self, tensors: tuple[Pointers, ...]) -> object:
+        return self._kernel[self._grid](*tensors, *self._scalars, **self._options)
+
+
+class UnspecialisedLaunch(Launch):
+    """A launch that is compiled for the arguments `like`, which must promise the compiler nothing.
+
+    Triton specialises on each value inside a tuple, whatever `do_not_specialize` says.
+    """
+
+    def __init__(
+        self,
+        site: Site,
+        kernel: Any,
+        grid: tuple[int, int, int],
+        threads: tuple[int, int],
+        *scalars: object,
+        like: Sequence[object],
+    ) -> None:
+        super().__init__(site, kernel, grid, threads, *scalars)
+        self._like = like
+
+    def _compile_and_launch(self, tensors: tuple[Pointers, ...]) -> object:
+        compiled = self._kernel.warmup(*self._like, grid=self._grid, **self._options)
+        if not isinstance(compiled, CompiledKernel):  # in the interpreter
+            return super()._compile_and_launch(tensors)
+        compiled[self._grid](*tensors, *self._scalars)
+        return compiled
 
 
 def _driver_device() -> object:

@@ -44,7 +44,16 @@ class Counts:
 
 
 class Block:
-    def __init__(self, number: int, registers: Registers, storages: list[Region], shared: int, counts: Counts) -> None:
+    def __init__(
+        self,
+        number: int,
+        registers: Registers,
+        parameters: ndarray,
+        storages: list[Region],
+        shared: int,
+        counts: Counts,
+    ) -> None:
+        self.parameters = parameters  # the bits of each
         self.number, self.registers, self.storages, self.counts = number, registers, storages, counts
         self.shared = Region("shared memory", SHARED_START, shared, shared=True)
         self.shared.allowed[:shared] = True

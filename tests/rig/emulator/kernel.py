@@ -47,13 +47,16 @@ class Kernel:
         """`arguments` holds the bits of each parameter."""
         threads, counts = np.arange(32 * self.warps, dtype="u4"), Counts()
         preset = {"%tid.x": threads, "%laneid": threads % 32, "global_smem": np.full_like(threads, SHARED_START)}
-        for (name, size), bits in zip(self.program.parameters, arguments, strict=True):
-            preset[name] = np.full(len(threads), bits % (1 << 8 * size), f"u{size}")
+        parameters = np.zeros(len(arguments), "u8")
+        for at, ((name, size), bits) in enumerate(zip(self.program.parameters, arguments, strict=True)):
+            preset[name] = np.full_like(threads, at)  # its address, by which a kernel may choose among parameters
+            parameters[at] = bits % (1 << 8 * size)
         for number, index in enumerate(itertools.product(*map(range, grid)), 1):
             for axis, place, size in zip("xyz", index, grid, strict=True):
                 preset[f"%ctaid.{axis}"] = np.full_like(threads, place)
                 preset[f"%nctaid.{axis}"] = np.full_like(threads, size)
-            block = Block(number, Registers(self.program.widths, len(threads), preset), storages, self.shared, counts)
+            registers = Registers(self.program.widths, len(threads), preset)
+            block = Block(number, registers, parameters, storages, self.shared, counts)
             with np.errstate(all="ignore"):
                 self._run_block(block, index)
             block.barrier()

@@ -18,8 +18,13 @@ def load_or_store(op: Instruction) -> Step:
     names, address = op.operands if op.name == "ld" else op.operands[::-1]
     names = names if isinstance(names, list) else [names]
     size = len(names) * TYPES[kind].itemsize
+
+    def load_parameter(block: Block) -> None:
+        bits = block.parameters[block.registers.read(address[0], "u32")]
+        block.registers.write(names[0], kind, bits.astype(f"u{size}").view(TYPES[kind]))
+
     if (op.name, space, address[1], len(names)) == ("ld", "param", 0, 1):
-        return lambda block: block.registers.write(names[0], kind, block.registers.read(address[0], kind))
+        return load_parameter
     if space not in ("global", "shared"):
         raise Unsupported(f"unknown address space in `{op.text}`")
 
