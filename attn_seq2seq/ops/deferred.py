@@ -7,12 +7,17 @@ therefore runs that node after those steps, and it multiplies their factors once
 The factors belong to the backward pass that left them, and are dropped when that pass ends or fails. So
 `retain_graph`, `autograd.grad` and an error leave nothing stale. They must be ours alone: an incoming gradient or a
 saved tensor may be edited by another node while they wait.
+
+A step that is recorded for replay has a slot to itself. That slot's node does not multiply its factors out: it *hands
+them over*, and the recorder brings them back with those of many other steps.
 """
 
+import contextlib
 import itertools
+import threading
 import weakref
-from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -29,6 +34,53 @@ class Factors(Protocol):
 
     def finish(self, needs: Sequence[bool]) -> Sequence[Tensor | None]:
         """The shared tensors' gradients."""
+
+
+class Handover(NamedTuple):
+    """One step's factors as bare tensors. Each kind of `Factors` that a step may use gives this from `hand_over`."""
+
+    kind: Hashable  # equal for two handovers if one's `resume` serves for the other
+    tensors: list[Tensor]
+    resume: Callable[[Sequence[Tensor]], Factors]  # of the same tensors, each with a leading axis of steps
+
+
+class Recorder(Protocol):
+    """What takes over the slots of a step while it is recorded."""
+
+    def are_steady(self, tensors: Sequence[Tensor | None]) -> bool:
+        """Whether they will be the same at every step of a loop. If not, nothing about them can be deferred."""
+
+    def add_site(self, shared: Sequence[Tensor | None]) -> Callable[[Handover], None]:
+        """The function to which a new slot over these tensors hands its factors."""
+
+
+class _ThreadRecorder(threading.local):
+    recorder: Recorder | None = None
+
+
+_this_thread = _ThreadRecorder()
+
+
+@contextlib.contextmanager
+def handing_over(recorder: Recorder) -> Iterator[None]:
+    """Slots that are made inside hand their factors to the recorder."""
+    before = _this_thread.recorder
+    _this_thread.recorder = recorder
+    try:
+        yield
+    finally:
+        _this_thread.recorder = before
+
+
+def hand_over_rows(steps: Sequence[Sequence[Tensor | None]], gather: Callable[[list[Any]], Factors]) -> Handover:
+    """For factors that are a tuple of rows for each call. `gather` makes them from a list of such tuples."""
+    present = tuple([tuple([part is not None for part in step]) for step in steps])
+
+    def resume(stacked: Sequence[Tensor]) -> Factors:
+        parts = iter(stacked)
+        return gather([tuple([next(parts).flatten(0, 1) if has else None for has in step]) for step in present])
+
+    return Handover(present, [part for step in steps for part in step if part is not None], resume)
 
 
 def collector_of(slot: Tensor | None) -> Any:
@@ -70,6 +122,7 @@ def _open(node: Any, like: Tensor) -> None:
     node.set_materialize_grads(False)
     node.passes = {}  # a weak reference to each pass's `_Waiting`
     node.device_type = device_type_of(like)
+    node.receive = None  # a recorder's function, if the factors are to be handed over
 
 
 def _finish(node: Any, needs: Sequence[bool]) -> Sequence[Tensor | None]:
@@ -79,6 +132,9 @@ def _finish(node: Any, needs: Sequence[bool]) -> Sequence[Tensor | None]:
     waiting = None if reference is None else reference()
     if waiting is None:
         return (None,) * len(needs)
+    if node.receive is not None:
+        node.receive(waiting.take().hand_over())
+        return (None,) * len(needs)
     with without_autocast(node.device_type):
         return waiting.take().finish(needs)  # type: ignore[no-any-return]
 
@@ -86,9 +142,11 @@ def _finish(node: Any, needs: Sequence[bool]) -> Sequence[Tensor | None]:
 class Slots:
     """Hands each step a slot, or None if there is nothing to defer."""
 
-    def __init__(self, shared: Sequence[Tensor | None], loop: Loop | None) -> None:
+    def __init__(self, shared: Sequence[Tensor | None], loop: Loop | None, read: Sequence[Tensor | None] = ()) -> None:
+        """`read` is whatever else the shared tensors' gradients are formed from, beside the factors."""
         wanted = torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in shared)
         self._shared = shared
+        self._read = read
         self._loop = loop if wanted else None
         self.wanted = self._loop is not None
         self._slot: Tensor | None = None
@@ -105,8 +163,13 @@ class Slots:
                 self._slot = _compiled_slot([tensor for tensor in self._shared if tensor is not None], present)
             elif in_backward():  # a checkpointed step is running again, and must add no op
                 return None
-            else:
+            elif _this_thread.recorder is None:
                 self._slot = CollectFactors.apply(self._loop, *self._shared)
+            elif _this_thread.recorder.are_steady([*self._shared, *self._read]):
+                slot = self._slot = CollectFactors.apply(self._loop, *self._shared)
+                slot.grad_fn.receive = _this_thread.recorder.add_site(self._shared)
+            else:
+                return None
             self._taken = {}
             taken = 0
         self._taken[kind] = taken + counts_as

@@ -3,7 +3,7 @@
 import contextlib
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -14,7 +14,14 @@ from . import compat, gate
 CAST_BY_AUTOCAST = {torch.float32, torch.float16, torch.bfloat16}
 _CPU = torch.device("cpu")  # comparing with it is quicker than reading a device's type
 _NO_CHANGE = contextlib.nullcontext()
-_this_thread = threading.local()
+
+
+class _ThreadModes(threading.local):
+    region: weakref.ref[Tensor] | None = None  # see `autocast_region`
+    is_recording = False
+
+
+_this_thread = _ThreadModes()
 
 
 def plain_gradients(
@@ -41,8 +48,24 @@ def in_backward() -> bool:
     return compat.backward_pass_number() >= 0
 
 
+@contextlib.contextmanager
+def recording() -> Iterator[None]:
+    """Marks a step's rehearsal and its capture, which must take the same route. The driver knows only of the second."""
+    before = _this_thread.is_recording
+    _this_thread.is_recording = True
+    try:
+        yield
+    finally:
+        _this_thread.is_recording = before
+
+
+def is_recording() -> bool:
+    return not torch.compiler.is_compiling() and _this_thread.is_recording
+
+
 def is_capturing(device: torch.device) -> bool:
-    return (
+    """Whether work on this device is being captured, or rehearsed for that."""
+    return _this_thread.is_recording or (
         device != _CPU
         and device.type == "cuda"
         and torch.cuda.is_available()
@@ -60,7 +83,7 @@ def current_modes(like: Tensor) -> tuple[object, ...]:
 
 def can_read(tensor: Tensor) -> bool:
     """Whether Python may branch on the tensor's values, with no stall and no trace to invalidate."""
-    return tensor.is_cpu and not gate.is_traced() and gate.is_ordinary(tensor)
+    return tensor.is_cpu and not gate.is_traced() and not is_recording() and gate.is_ordinary(tensor)
 
 
 def device_type_of(tensor: Tensor) -> str:
@@ -88,7 +111,7 @@ def autocast_region(device: torch.device) -> weakref.ref[Tensor] | None:
     """
     if not torch.is_autocast_cache_enabled() or torch.is_inference_mode_enabled():
         return None
-    region: weakref.ref[Tensor] | None = getattr(_this_thread, "region", None)
+    region = _this_thread.region
     if region is None or region() is None:
         with torch.enable_grad():
             weight = torch.empty(1, device=device, dtype=torch.float32, requires_grad=True)

@@ -26,14 +26,19 @@ from attn_seq2seq_kernels.interface import (
 from attn_seq2seq_kernels.rows import FactorParts, join_factors
 
 from .. import compat
-from ..modes import cast, device_type_of, without_autocast
+from ..modes import cast, device_type_of, is_recording, without_autocast
 from . import eager_additive, reference
 
 NEGATIVE_INFINITY = torch.tensor(-math.inf, dtype=torch.float32, device="cpu")  # `where` is slower on a float
 
 
 def may_look(keys: Tensor) -> bool:
-    return keys.is_cpu and not torch.compiler.is_compiling()
+    return keys.is_cpu and not torch.compiler.is_compiling() and not is_recording()
+
+
+def masked(scores: Tensor, keep: Tensor | None) -> Tensor:
+    """With -inf where a position is not kept. A GPU would wait for the copy of a host tensor."""
+    return scores if keep is None else torch.where(keep, scores, NEGATIVE_INFINITY if scores.is_cpu else -math.inf)
 
 
 def prepare(source: Source) -> Source:
@@ -50,8 +55,10 @@ def prepare(source: Source) -> Source:
 def _zeroed(tensor: Tensor | None, keep: Tensor) -> Any:
     if tensor is None:
         return None
-    copy = tensor.clone()
     padding = ~keep[..., None] if tensor.dim() == 3 else ~keep[:, None, :, None]
+    if is_recording():  # work that is edited in place would be done at every step
+        return tensor.masked_fill(padding, 0)
+    copy = tensor.clone()
     copy.detach().masked_fill_(padding, 0)  # unseen by autograd: padding's gradient is zero anyway
     return copy
 
@@ -125,8 +132,7 @@ class Attend:
     def _masked_scores(self, step: Step, keep: Tensor | None) -> Tensor:
         if self._offsets is not None and keep is self._keep:
             return torch.baddbmm(self._offsets, step.query, self._columns, alpha=self._options.scale)
-        scores = self._scores(self._source, step)
-        return scores if keep is None else torch.where(keep, scores, NEGATIVE_INFINITY)
+        return masked(self._scores(self._source, step), keep)
 
     def _scores(self, source: Source, step: Step) -> Tensor:
         scores = torch.bmm(step.query, source.keys.mT) if source.vector is None else self._layer(source).scores(step)

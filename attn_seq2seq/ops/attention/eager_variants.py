@@ -45,7 +45,7 @@ class _Scores(eager.Attend):
         scores = self._scores(self._source, step)
         if self._shift is not None:
             scores = scores.add(self._shift, alpha=self._options.scale)
-        return None, scores if keep is None else torch.where(keep, scores, eager.NEGATIVE_INFINITY), None
+        return None, eager.masked(scores, keep), None
 
     def _grad_scores(self, source: Source, weights: Tensor, grad_context: Tensor, grad_weights: Any) -> Any:
         return grad_weights

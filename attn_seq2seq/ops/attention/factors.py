@@ -10,7 +10,7 @@ from attn_seq2seq_kernels.interface import Backend, Options, Source, Step, StepF
 from attn_seq2seq_kernels.rows import stack_halves, summed_half
 
 from .. import compat, gate
-from ..deferred import join, outer_sum
+from ..deferred import Handover, join, outer_sum
 from ..modes import cast, plain_gradients
 from . import reference
 from .source import select
@@ -115,6 +115,21 @@ class AttentionFactors:
         query, features, *shared = plain_gradients(attention, inputs, upstream)
         self._formed = _add(self._formed, shared)
         return query, features
+
+    def hand_over(self) -> Handover:
+        if any(grad is not None for grad in self._formed):
+            raise RuntimeError("attention's kernels cannot read a gradient of this step")
+        source = self.source
+        calls = [call for steps in self._steps.values() for call, _ in steps]
+
+        def resume(stacked: Sequence[Tensor]) -> AttentionFactors:
+            factors = AttentionFactors(source)
+            for call, steps in zip(calls, stacked, strict=True):
+                factors._steps[call.options.part].append((call, steps.movedim(0, -3).flatten(-3, -2)))
+            return factors
+
+        kind = tuple([(call.options, repr(call.rows)) for call in calls])
+        return Handover(kind, [tensor for steps in self._steps.values() for _, tensor in steps], resume)
 
     def finish(self, needs: Sequence[bool]) -> SharedGradients:
         if not any(self._steps.values()):

@@ -53,7 +53,10 @@ class Prepared:
             source = prepare(self._source, name, self._dtype)
             if not gate.source_fits(source):
                 raise ValueError("the keys, values, masks or score were given other shapes after their memory was made")
-            self._by_backend[name] = source, Slots(differentiable(source), self._loop)
+            self._by_backend[name] = (
+                source,
+                Slots(differentiable(source), self._loop, (source.lengths, source.keep_mask)),
+            )
         return self._by_backend[name]
 
     def check(self, step: Step, asked: str, rows: Rows) -> Options:

@@ -9,7 +9,8 @@ from torch import Tensor
 from attn_seq2seq_kernels.interface import LARGE_WEIGHT
 
 from .. import backends, compat, gate
-from ..deferred import factors_of, join, outer_sum
+from ..deferred import Handover, factors_of, hand_over_rows, join, outer_sum
+from ..modes import is_recording
 
 
 class Weights(NamedTuple):
@@ -96,6 +97,9 @@ class StepFactors(NamedTuple):
 class CellFactors(list[StepFactors]):
     """A `deferred.Factors`. Each step may have any number of rows."""
 
+    def hand_over(self) -> Handover:
+        return hand_over_rows(self, CellFactors)
+
     def finish(self, needs: Sequence[bool]) -> Weights:
         wanted = Weights(*needs)
         grad_from_hidden, hidden, grad_from_input, inputs = map(list, zip(*self, strict=True))
@@ -137,8 +141,8 @@ def weight_gradients(collector: Any, step: StepFactors, needs: Sequence[bool]) -
 
 
 def own_copy(tensor: Tensor | None) -> Any:
-    """For a factor that is to wait, while other nodes may edit the original."""
-    return None if tensor is None else tensor.clone()
+    """For a factor that is to wait, while other nodes may edit the original. In a recorded step none does."""
+    return tensor if tensor is None or is_recording() else tensor.clone()
 
 
 def map_gradients(grads: list[Tensor], inputs: list[Tensor], need_weight: bool, need_bias: bool) -> tuple[Any, Any]:

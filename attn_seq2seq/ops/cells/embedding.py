@@ -1,6 +1,7 @@
 """An embedding that a loop calls at every step. Torch would write, and add, a gradient of the whole table each time."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from .. import compat, gate
-from ..deferred import Slots, collector_of, factors_of, join
+from ..deferred import Handover, Slots, collector_of, factors_of, hand_over_rows, join
 from ..loops import Loop, LoopCache
 from .affine import own_copy
 
@@ -16,8 +17,12 @@ from .affine import own_copy
 class EmbeddingFactors(list[tuple[Tensor, Tensor]]):
     """A `deferred.Factors`: each step's (gradient of the result, tokens), as rows."""
 
-    def __init__(self, words: int) -> None:
+    def __init__(self, words: int, steps: Iterable[tuple[Tensor, Tensor]] = ()) -> None:
+        super().__init__(steps)
         self._words = words
+
+    def hand_over(self) -> Handover:
+        return hand_over_rows(self, functools.partial(EmbeddingFactors, self._words))
 
     def finish(self, needs: Sequence[bool]) -> tuple[Tensor]:
         grads, tokens = map(list, zip(*self, strict=True))

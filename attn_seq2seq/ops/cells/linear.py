@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from .. import compat, gate
-from ..deferred import collector_of, factors_of
+from ..deferred import Handover, collector_of, factors_of, hand_over_rows
 from ..loops import Loop, LoopCache
 from ..modes import cast, device_type_of, without_autocast
 from .affine import affine, input_gradient, map_gradients, own_copy, thin_kernels
@@ -17,6 +17,9 @@ from .weights import LoopWeights
 
 class LinearFactors(list[tuple[Tensor, Any]]):
     """A `deferred.Factors`: each step's (gradient of the result, input), as rows."""
+
+    def hand_over(self) -> Handover:
+        return hand_over_rows(self, LinearFactors)
 
     def finish(self, needs: Sequence[bool]) -> tuple[Any, Any]:
         grads, inputs = map(list, zip(*self, strict=True))

@@ -12,7 +12,7 @@ from attn_seq2seq_kernels.interface import GateGradients, Gates, State
 from .. import backends, compat, gate
 from ..deferred import collector_of, factors_of
 from ..loops import Loop, LoopCache
-from ..modes import cast, device_type_of, plain_gradients, without_autocast
+from ..modes import cast, device_type_of, is_recording, plain_gradients, without_autocast
 from .affine import (
     DEFERRED,
     CellFactors,
@@ -149,7 +149,10 @@ class CellStep(torch.autograd.Function):
             grad_projected = found.from_input if needs.projected else None
             factors = StepFactors(found.from_hidden, state[0], found.from_input, inputs)
             if admitted and ctx.collector is not None:
-                factors_of(ctx.collector, CopiedCellFactors, state[0].shape[1]).add(factors)
+                if is_recording():  # the graph copies them out in any case
+                    factors_of(ctx.collector, CellFactors).append(factors)
+                else:
+                    factors_of(ctx.collector, CopiedCellFactors, state[0].shape[1]).add(factors)
                 grad_projected = own_copy(grad_projected)
                 grad_weights = DEFERRED
             else:
