@@ -1,0 +1,77 @@
+"""Copying tensors into and out of static buffers, with one launch for each batch."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+from torch import Tensor
+
+from attn_seq2seq_kernels.copying import OneByOne
+
+from ..ops import backends, compat
+from .buffers import TensorLayout
+
+_MAX_PLANS = 256  # for one set of buffers. A slice of a longer sequence has other strides
+
+
+class CopyPlan(Protocol):
+    def run(self, sources: Sequence[Tensor], targets: Sequence[Tensor]) -> None:
+        """Copy each source to its target. Both are laid out as those that the plan was made for."""
+
+
+def plan_copy(sources: Sequence[Tensor], targets: Sequence[Tensor]) -> CopyPlan:
+    if not sources:
+        return OneByOne()
+    plan: CopyPlan = backends.load(
+        backends.TRITON_OR_EAGER,
+        sources[0].device,
+        "copies",
+        lambda kernels: kernels.BatchedCopy(sources, targets),
+        OneByOne,
+    )
+    return plan
+
+
+def copy_once(sources: Sequence[Tensor], targets: Sequence[Tensor]) -> None:
+    plan_copy(sources, targets).run(sources, targets)
+
+
+class CopyIn:
+    """Fills static buffers from tensors that have their shapes and dtypes, and any strides."""
+
+    def __init__(self, buffers: Sequence[Tensor]) -> None:
+        self.buffers = tuple(buffers)
+        self._plans: dict[tuple[tuple[int, ...], ...], CopyPlan] = {}
+
+    def plan_for(self, tensors: Sequence[Tensor]) -> CopyPlan:
+        strides = tuple([tensor.stride() for tensor in tensors])
+        plan = self._plans.get(strides)
+        if plan is None:
+            if len(self._plans) >= _MAX_PLANS:
+                self._plans.clear()
+            plan = self._plans[strides] = plan_copy(tensors, self.buffers)
+        return plan
+
+    def __call__(self, tensors: Sequence[Tensor]) -> None:
+        self.plan_for(tensors).run(tensors, self.buffers)
+
+
+class CopyOut:
+    """Copies static buffers to new tensors of the given layouts. Any further buffers go to the caller's targets."""
+
+    def __init__(self, buffers: Sequence[Tensor], layouts: Sequence[TensorLayout]) -> None:
+        self._buffers = tuple(buffers)
+        self._layouts = layouts
+        self._plan: CopyPlan | None = None
+
+    def __call__(self, *targets: Tensor) -> tuple[Tensor, ...]:
+        """The new tensors, followed by the targets."""
+        if self._plan is None:
+            if not self._buffers:
+                return ()
+            self._allocate = compat.allocator(self._buffers[0].device)
+        allocate = self._allocate
+        tensors = (*[allocate(shape, strides, dtype) for shape, strides, dtype in self._layouts], *targets)
+        if self._plan is None:
+            self._plan = plan_copy(self._buffers, tensors)
+        self._plan.run(self._buffers, tensors)
+        return tensors

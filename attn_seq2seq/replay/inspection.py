@@ -1,0 +1,107 @@
+"""Watching a step's ops as it is recorded, and stopping it before one that a graph cannot replay."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import compat
+from .buffers import storage_address
+from .capture import UnreplayableError
+from .compat import Operator
+
+_RUNNING_STATISTICS = ("running_mean", "running_var")  # which a batch norm edits without declaring it
+_INDEXED_BY_MASKS = ("index", "index_put", "index_put_", "_index_put_impl_")
+_MASK_DTYPES = (torch.bool, torch.uint8)
+
+
+def tensors_among(value: object) -> Iterator[Tensor]:
+    """The tensors in an op's arguments or results."""
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, (list, tuple)):
+        for part in value:
+            yield from tensors_among(part)
+
+
+class OpCall:
+    """One call of an operator."""
+
+    def __init__(self, operator: Operator, args: Sequence[object], kwargs: Mapping[str, object]) -> None:
+        self.operator = operator
+        self.name: str = operator.overloadpacket.__name__
+        self.args = args
+        self.kwargs = kwargs
+        declared = list(compat.named_arguments(operator, args, kwargs))
+        self.named = {name: value for name, value, _ in declared}
+        self.tensors = list(tensors_among(list(self.named.values())))
+        self.edited = list(tensors_among([value for _, value, is_written in declared if is_written]))
+        if "batch_norm" in self.name and "backward" not in self.name and self.named.get("training"):
+            self.edited += tensors_among([self.named.get(name) for name in _RUNNING_STATISTICS])
+
+    def run(self) -> Any:
+        return self.operator(*self.args, **self.kwargs)
+
+    @property
+    def draws(self) -> bool:
+        """Whether it may draw random numbers."""
+        return torch.Tag.nondeterministic_seeded in self.operator.tags
+
+    @property
+    def syncs(self) -> bool:
+        """Whether the host would wait for a value, or for a shape that depends on values."""
+        if self.name in _INDEXED_BY_MASKS:
+            has_mask = any(index.dtype in _MASK_DTYPES for index in tensors_among(self.named["indices"]))
+            values = self.named.get("values")
+            return has_mask and not (isinstance(values, Tensor) and values.numel() == 1)  # that is a masked fill
+        if self.named.get("output_size") is not None:
+            return False
+        tags = self.operator.tags
+        return torch.Tag.data_dependent_output in tags or torch.Tag.dynamic_output_shape in tags
+
+
+class Inspector(compat.DispatchMode):
+    """Raises `UnreplayableError` in place of an op that a graph cannot replay, so a refused step has had no effect."""
+
+    def __init__(self, device: torch.device, run: Callable[[OpCall], Any] = OpCall.run) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.draws = False
+        self.read: dict[int, torch.UntypedStorage] = {}  # what the step did not make, and so must outlive its graph
+        self._device = device
+        self._run = run
+        self._made: set[int] = set()  # addresses of storages
+
+    def __torch_dispatch__(
+        self, func: Operator, types: object, args: Sequence[object] = (), kwargs: Mapping[str, object] | None = None
+    ) -> Any:
+        call = OpCall(func, args, kwargs or {})
+        self._check(call)
+        self.draws |= call.draws
+        given = {storage_address(tensor): tensor.untyped_storage() for tensor in call.tensors}
+        self.read |= {address: storage for address, storage in given.items() if address not in self._made}
+        result = self._run(call)
+        for tensor in tensors_among(result):
+            self._check_tensor(call, tensor)
+            if storage_address(tensor) not in given:
+                self._made.add(storage_address(tensor))
+        return result
+
+    def _check(self, call: OpCall) -> None:
+        for tensor in call.tensors:
+            self._check_tensor(call, tensor)
+        if call.syncs:
+            raise UnreplayableError(f"it waits for the device to learn a value or a shape, in {call.name}")
+        if call.named.get("generator") is not None:
+            raise UnreplayableError(f"it draws from a generator of its own, in {call.name}")
+        is_cudnn_with_dropout = call.name == "_cudnn_rnn" and call.named["train"] and call.named["dropout"]
+        if is_cudnn_with_dropout or call.name == "_cudnn_init_dropout_state":
+            raise UnreplayableError("it has a cuDNN RNN with dropout between its layers")
+        if any(tensor.numel() and storage_address(tensor) not in self._made for tensor in call.edited):
+            raise UnreplayableError(f"it edits a tensor that it did not make, in {call.name}")
+
+    def _check_tensor(self, call: OpCall, tensor: Tensor) -> None:
+        if tensor.device != self._device and tensor.numel():  # a host tensor's value would be fixed in the graph
+            raise UnreplayableError(f"it has tensors on both {self._device} and {tensor.device}, in {call.name}")
+        if tensor.layout != torch.strided or tensor.is_complex():
+            raise UnreplayableError(f"it has a sparse or complex tensor, in {call.name}")

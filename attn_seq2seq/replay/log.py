@@ -1,0 +1,28 @@
+"""What has become of one step's traces: how often they were replayed, which were checked, and which are refused."""
+
+import warnings
+from collections.abc import Hashable
+
+
+class ReplayLog:
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.captures = 0
+        self.replays = 0
+        self.checked: set[Hashable] = set()
+        self.refusals: dict[Hashable, str] = {}  # by trace
+        self._warned: set[str] = set()
+
+    def refuse(self, trace: Hashable, reason: str) -> None:
+        """The trace runs without a graph from now on."""
+        if trace not in self.refusals:
+            self.refusals[trace] = reason
+            self.warn(reason)
+
+    def warn(self, reason: str) -> None:
+        if reason not in self._warned:
+            self._warned.add(reason)
+            warnings.warn(self.sentence(reason), RuntimeWarning, stacklevel=2)
+
+    def sentence(self, reason: str) -> str:
+        return f"{self.name} runs without a CUDA graph, since {reason}."

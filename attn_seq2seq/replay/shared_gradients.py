@@ -1,0 +1,162 @@
+"""The gradients of a loop's shared tensors.
+
+A backward graph leaves them in two forms. Deferred ones are a *row* of factors, which is copied out at each step and
+multiplied out with many others. The rest it adds to static *sums*, which are read once at the end.
+"""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from ..ops.deferred import STEPS_PER_NODE, Handover
+from . import compat
+from .buffers import TensorLayout, lay_out
+from .copies import CopyOut
+from .forward import ForwardGraph
+from .shared import LoopTensors
+from .sites import DeferralSite
+from .workspace import Workspace
+
+Handed = Sequence[tuple[DeferralSite, Handover]]
+
+
+def distinct_factors(handed: Handed) -> tuple[list[Tensor], list[tuple[int, ...]]]:
+    """Each factor once, and for each site the places of its own among them. An LSTM's two maps have one in common."""
+    factors = {id(tensor): tensor for _, handover in handed for tensor in handover.tensors}
+    places = {key: at for at, key in enumerate(factors)}
+    return list(factors.values()), [tuple([places[id(x)] for x in handover.tensors]) for _, handover in handed]
+
+
+class GradientPlan:
+    """The layout of a row and of the sums. A loop's first, last and other steps share one wherever they can."""
+
+    @staticmethod
+    def find(
+        workspace: Workspace, forward: ForwardGraph, handed: Handed, whole: Mapping[int, Tensor]
+    ) -> "GradientPlan":
+        """`whole` is the step's gradients that are not deferred, by the place of their shared tensor."""
+        factors, places = distinct_factors(handed)
+        sites = forward.run.sites.sites
+        key = (
+            forward.family,
+            forward.steady_number,
+            tuple([(sites.index(site), forward.steady.describe(site.shared), each.kind) for site, each in handed]),
+            tuple(places),
+            tuple(map(TensorLayout.contiguous, factors)),
+            tuple([(at, _dense_layout(grad)) for at, grad in whole.items()]),
+        )
+        if key not in workspace.gradient_plans:
+            workspace.gradient_plans[key] = GradientPlan(workspace, forward, handed, whole)
+        return workspace.gradient_plans[key]
+
+    def __init__(
+        self, workspace: Workspace, forward: ForwardGraph, handed: Handed, whole: Mapping[int, Tensor]
+    ) -> None:
+        arena = workspace.arena
+        factors, places = distinct_factors(handed)
+        self._layouts = [TensorLayout.contiguous(factor) for factor in factors]
+        self._offsets, size = lay_out(layout.nbytes for layout in self._layouts)
+        self._sites = [(site.shared, each.resume, own) for (site, each), own in zip(handed, places, strict=True)]
+        self._leaves = forward.run.shared
+        self._stream = workspace.stream
+        self.steady = forward.steady
+        self.steady_number = forward.steady_number
+        self.row = arena.take("row", TensorLayout((size // torch.int32.itemsize,), (1,), torch.int32))
+        storage = self.row.untyped_storage()
+        self.factors = [layout.at(storage, at) for layout, at in zip(self._layouts, self._offsets, strict=True)]
+        self.sums = {at: arena.take(("sum", at), _dense_layout(grad)) for at, grad in whole.items()}
+        self.read_sums = CopyOut(list(self.sums.values()), [TensorLayout.of(total) for total in self.sums.values()])
+
+    def multiply_out(self, rows: Tensor) -> dict[int, Tensor]:
+        """The gradients that these rows stand for, by the place of their shared tensor."""
+        factors = [
+            TensorLayout((len(rows), *shape), (self.row.nbytes // dtype.itemsize, *strides), dtype).at(
+                rows.untyped_storage(), offset
+            )
+            for (shape, strides, dtype), offset in zip(self._layouts, self._offsets, strict=True)
+        ]
+        tensors = []
+        grads = []
+        for shared, resume, places in self._sites:
+            needs = [tensor is not None and tensor.requires_grad for tensor in shared]
+            found = resume([factors[at] for at in places]).finish(needs)
+            for tensor, grad in zip(shared, found, strict=True):
+                if tensor is not None and tensor.requires_grad and grad is not None:
+                    tensors.append(tensor)
+                    grads.append(grad)
+        return self._back_to_leaves(tensors, grads) if tensors else {}
+
+    def _back_to_leaves(self, tensors: list[Tensor], grads: list[Tensor]) -> dict[int, Tensor]:
+        """A site's tensors may be casts or views of the shared ones."""
+        wanted = {at: leaf for at, leaf in enumerate(self._leaves) if leaf.requires_grad}
+        with self._stream.entered():  # where their nodes were made
+            found = torch.autograd.grad(tensors, list(wanted.values()), grads, retain_graph=True, allow_unused=True)
+        return {at: grad for at, grad in zip(wanted, found, strict=True) if grad is not None}
+
+
+def _dense_layout(grad: Tensor) -> TensorLayout:
+    """A transposed gradient's sum is transposed too, so that one launch adds to all the sums."""
+    return TensorLayout.of(grad) if grad.dim() == 2 and grad.T.is_contiguous() else TensorLayout.contiguous(grad)
+
+
+class Tally:
+    """What the steps of one plan have left, in one backward pass through one slot."""
+
+    def __init__(self, plan: GradientPlan, steps: int, totals: dict[int, Tensor]) -> None:
+        self.plan = plan
+        self.block = plan.row.new_empty(steps, len(plan.row))
+        self.rows = self.block.unbind()
+        self.count = 0
+        self._totals = totals
+
+    def start_summing(self) -> None:
+        if self.plan.sums:
+            compat.zero_each(list(self.plan.sums.values()))
+
+    def stop_summing(self) -> None:
+        _add(self._totals, dict(zip(self.plan.sums, self.plan.read_sums(), strict=True)))
+
+
+class ReplayFactors:
+    """A `deferred.Factors`, for the replayed steps of one slot."""
+
+    def __init__(self, loop: LoopTensors, most_steps: int = STEPS_PER_NODE) -> None:
+        loop.check_parameters()
+        self._most_steps = min(loop.steps, most_steps)
+        self._loop = loop
+        self._tallies: dict[GradientPlan, Tally] = {}
+        self._totals: dict[int, Tensor] = {}
+
+    def next_row(self, plan: GradientPlan) -> Tensor:
+        """Where the step that is about to be replayed leaves its factors. The static sums are this pass's from now."""
+        tally = self._tallies.get(plan)
+        if tally is None:
+            tally = self._tallies[plan] = Tally(plan, self._most_steps, self._totals)
+        self._loop.workspace.sum_for(tally)
+        tally.count += 1
+        return tally.rows[tally.count - 1]
+
+    def add(self, grads: Mapping[int, Tensor]) -> None:
+        """Whole gradients, by the place of their shared tensor."""
+        _add(self._totals, grads)
+
+    def totals(self) -> dict[int, Tensor]:
+        """The gradients so far, by the place of their shared tensor."""
+        workspace = self._loop.workspace
+        with workspace.lock:
+            while self._tallies:
+                plan, tally = self._tallies.popitem()
+                self._loop.load(plan.steady, plan.steady_number)
+                workspace.sum_for(None)
+                self.add(plan.multiply_out(tally.block[: tally.count]))
+        return self._totals
+
+    def finish(self, needs: Sequence[bool]) -> list[Tensor | None]:
+        totals = self.totals()
+        return [totals.get(at) for at in self._loop.differentiable]
+
+
+def _add(totals: dict[int, Tensor], grads: Mapping[int, Tensor]) -> None:
+    for at, grad in grads.items():
+        totals[at] = totals[at] + grad if at in totals else grad

@@ -1,0 +1,41 @@
+"""The places in a recorded step whose shared tensors' gradients are deferred, and formed outside the graph."""
+
+from collections.abc import Callable, Sequence
+
+from torch import Tensor
+
+from ..ops.deferred import Handover
+from .steady import SteadyTensors
+
+
+class DeferralSite:
+    """One slot of the step. `shared` are steady tensors, whose history leads to the step's leaves."""
+
+    def __init__(self, shared: Sequence[Tensor | None]) -> None:
+        self.shared = shared
+        self.received: Handover | None = None
+
+    def receive(self, handover: Handover) -> None:
+        self.received = handover
+
+
+class DeferralSites:
+    """A `deferred.Recorder`, for one run of a step."""
+
+    def __init__(self, steady: SteadyTensors) -> None:
+        self._steady = steady
+        self.sites: list[DeferralSite] = []
+
+    def are_steady(self, tensors: Sequence[Tensor | None]) -> bool:
+        return self._steady.holds(tensors)
+
+    def add_site(self, shared: Sequence[Tensor | None]) -> Callable[[Handover], None]:
+        self.sites.append(DeferralSite(shared))
+        return self.sites[-1].receive
+
+    def collect(self) -> list[tuple[DeferralSite, Handover]]:
+        """What the last backward run has handed over. The sites let go of it, since it lies in the pool."""
+        found = [(site, site.received) for site in self.sites if site.received is not None]
+        for site in self.sites:
+            site.received = None
+        return found
