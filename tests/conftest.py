@@ -24,7 +24,7 @@ signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ign
 torch.set_num_threads(1)
 torch.backends.cudnn.allow_tf32 = False  # not the per-operator settings, after which torch.export raises
 
-collect_ignore_glob = [] if HAS_TRITON else ["launches/*"]
+collect_ignore_glob = [] if HAS_TRITON else ["launches/*", "replay"]
 
 
 @pytest.hookimpl(tryfirst=True)
