@@ -27,6 +27,10 @@ else:
 
 __all__ = ["Operator"]
 
+# Names of operators.
+CUDNN_RNN = "_cudnn_rnn"
+INDEXING = ("index", "index_put", "index_put_", "_index_put_impl_")
+
 add_to_each: Callable[[list[Tensor], list[Tensor]], None] = _find("torch", "_foreach_add_")
 zero_each: Callable[[list[Tensor]], None] = _find("torch", "_foreach_zero_")
 # A build without CUDA has none.

@@ -12,7 +12,6 @@ from .capture import UnreplayableError
 from .compat import Operator
 
 _RUNNING_STATISTICS = ("running_mean", "running_var")  # which a batch norm edits without declaring it
-_INDEXED_BY_MASKS = ("index", "index_put", "index_put_", "_index_put_impl_")
 _MASK_DTYPES = (torch.bool, torch.uint8)
 
 
@@ -51,7 +50,7 @@ class OpCall:
     @property
     def syncs(self) -> bool:
         """Whether the host would wait for a value, or for a shape that depends on values."""
-        if self.name in _INDEXED_BY_MASKS:
+        if self.name in compat.INDEXING:
             has_mask = any(index.dtype in _MASK_DTYPES for index in tensors_among(self.named["indices"]))
             values = self.named.get("values")
             return has_mask and not (isinstance(values, Tensor) and values.numel() == 1)  # that is a masked fill
@@ -94,8 +93,7 @@ class Inspector(compat.DispatchMode):
             raise UnreplayableError(f"it waits for the device to learn a value or a shape, in {call.name}")
         if call.named.get("generator") is not None:
             raise UnreplayableError(f"it draws from a generator of its own, in {call.name}")
-        is_cudnn_with_dropout = call.name == "_cudnn_rnn" and call.named["train"] and call.named["dropout"]
-        if is_cudnn_with_dropout or call.name == "_cudnn_init_dropout_state":
+        if call.name == compat.CUDNN_RNN and call.named["train"] and call.named["dropout"]:
             raise UnreplayableError("it has a cuDNN RNN with dropout between its layers")
         if any(tensor.numel() and storage_address(tensor) not in self._made for tensor in call.edited):
             raise UnreplayableError(f"it edits a tensor that it did not make, in {call.name}")
