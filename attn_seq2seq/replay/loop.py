@@ -45,6 +45,7 @@ class ReplayLoop:
         self._trace = trace
         self._may_capture = may_capture
         self._reason = self._obstacle(self._shared[0]) if self._shared else self._log.refusals.get(trace)
+        self._is_out_of_room = False
         self._tensors: LoopTensors | None = None
         self._routes: dict[Hashable, _Route] = {}
         self._last: _Route | None = None
@@ -54,6 +55,10 @@ class ReplayLoop:
         """Why the latest step ran without a graph, or why the first will. None if there is no reason."""
         reason = self._log.refusals.get(self._trace) or self._reason
         return None if reason is None else self._log.sentence(reason)
+
+    def may_replay(self, like: Tensor) -> bool:
+        """False if a step on such a tensor would now run without a graph, for a caller that has a quicker way."""
+        return not self._is_out_of_room and self._obstacle(like) is None
 
     def __call__(self, *varying: Tensor) -> tuple[Tensor, ...]:
         route = self._last
@@ -96,9 +101,11 @@ class ReplayLoop:
         )
 
     def _obstacle(self, like: Tensor) -> str | None:
-        reason = mode_obstacle() or self._log.refusals.get(self._trace) or device_obstacle(like)
+        reason = self._log.refusals.get(self._trace) or device_obstacle(like) or mode_obstacle()
         if reason is None and (compat.has_saved_tensor_hooks() or in_backward()):
             return "it is checkpointed, or hooks must see what it saves"
+        if reason is None and torch.is_grad_enabled() and torch.is_inference_mode_enabled():
+            return "gradients are enabled inside inference mode"
         return reason
 
     def _step_obstacle(self, varying: Sequence[Tensor]) -> str | None:
@@ -124,18 +131,18 @@ class ReplayLoop:
         self._autocast = autocast_dtype(like.device.type)
         self._kind = self._trace, self._autocast, torch.is_grad_enabled()
         forms = [_form(tensor, stays) for tensor, stays in zip(self._shared, in_place, strict=True)]
-        self._shared_number = workspace.number_of((self._kind, _settings(), *forms))
+        self._shared_key = self._kind, _settings(), *forms
         return loop
 
     def _first_step(self, loop: LoopTensors, layouts: Hashable, varying: Sequence[Tensor]) -> tuple[Tensor, ...]:
         """The first of this loop with such inputs."""
         workspace = loop.workspace
-        key = self._shared_number, *[_form(tensor, False) for tensor in varying]
+        key = self._shared_key, *[_form(tensor, False) for tensor in varying]
         failure = None
         with workspace.lock:
             graph = workspace.graphs.get(key)
             if graph is None and self._has_room(loop):
-                family = self._shared_number, *[tensor.shape for tensor in varying]
+                family = self._shared_key, *[tensor.shape for tensor in varying]
                 try:
                     graph = workspace.graphs[key] = ForwardGraph(
                         workspace, self._each, loop.shared, varying, loop.in_place, self._autocast, self._kind, family
@@ -158,6 +165,7 @@ class ReplayLoop:
             self._reason = "its shapes changed within a loop, and have no graph"
         elif len(loop.workspace.graphs) >= MAX_SHAPES:
             self._reason = f"its shapes are new, and it has graphs for {MAX_SHAPES} already"
+            self._is_out_of_room = True
             self._log.warn(self._reason)
         return self._reason is None
 

@@ -56,11 +56,16 @@ class SteadyTensors:
             return call.run()
         if number not in self._hoisted:
             result = call.run()
-            if not isinstance(result, Tensor) or not result.numel() or self.holds([result]):
+            if not self._is_new_and_dense(result):
                 return result
             self._hoist(number, call, result)
         _, buffer = self._hoisted[number]
         return alias(buffer)
+
+    def _is_new_and_dense(self, result: object) -> bool:
+        if not isinstance(result, Tensor) or result.device != self._arena.device or result.layout != torch.strided:
+            return False
+        return result.numel() > 0 and not self.holds([result])
 
     def _hoist(self, number: int, call: OpCall, result: Tensor) -> None:
         buffer = self._arena.take(("hoisted", len(self._hoisted)), TensorLayout.of(result))

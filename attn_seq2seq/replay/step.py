@@ -120,9 +120,11 @@ class GraphedStep:
             found = self._replay(graph, copy_plan, given, factors)
             found += map(factors.totals().get, self.loop.differentiable)
         wanted = [*of_varying, *map(of_shared.get, self.loop.differentiable)]
+        if not checking.are_finite(wanted):  # a loss scaler's overflow proves nothing, so a later step is checked
+            return
         if checking.gradients_agree(found, wanted, self.graph.autocast):
             graph.note_checked()
-        elif checking.are_finite(wanted):  # a loss scaler's overflow proves nothing
+        else:
             workspace.log.refuse(self.loop.trace, "its replay gave other gradients than its own ops")
 
 
