@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .graphs import capture_step
 from .ops.compat import map_tensors, tensors_in
+from .replay import has_graphs, replaying
 
 __all__ = ["Hypothesis", "beam_search", "greedy_search"]
 
@@ -84,7 +84,7 @@ def beam_search(
         length_penalty: Hypotheses are ranked by `log_probability / length ** length_penalty`.
         check_every: Steps between looks for the end, each of which stalls a GPU. It does not change the result.
             The default is 4, or 1 on a CPU.
-        cuda_graph: Capture one step in a CUDA graph, and replay it.
+        cuda_graph: Capture one step in a CUDA graph, and replay it. `step` must then have no side effects.
     """
     leaves = tensors_in(state)
     if not leaves or any(leaf.dim() == 0 or len(leaf) != len(leaves[0]) for leaf in leaves):
@@ -105,7 +105,7 @@ def beam_search(
         raise ValueError(
             f"need 1 <= n_best <= beam_size and check_every >= 1, got {n_best}, {beam_size}, {check_every}"
         )
-    if cuda_graph and device.type != "cuda":
+    if cuda_graph and not has_graphs(device):
         raise ValueError(f"cuda_graph needs the state on a CUDA device, got {device}")
     if batch == 0:
         return []
@@ -122,7 +122,7 @@ def beam_search(
     run: Callable[[_Beams], tuple[_Beams, _Record]] = functools.partial(_advance, first_step, rules)
     for length in range(1, max(limits) + 1):
         if length == 2:  # the first step may change the state's structure and dtypes, so a graph starts here
-            run = capture_step(advance, beams) if cuda_graph else advance
+            run = replaying("the search's step", advance) if cuda_graph else advance
         beams, record = run(beams)
         records.append(record)
         if length % check_every == 0 and (beams.ended | beams.log_probability.isneginf()).all():

@@ -5,7 +5,6 @@ import functools
 import itertools
 import statistics
 import time
-import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -13,6 +12,8 @@ import torch
 from torch import Tensor
 from torch.profiler import ProfilerActivity, profile, record_function
 from torch.utils._python_dispatch import TorchDispatchMode
+
+from attn_seq2seq.replay import WholeGraph
 
 _LARGER_THAN_CACHE = {"cpu": 128 << 20, "cuda": 512 << 20}
 _CYCLES_PER_SECOND = 2e9  # about any GPU's clock
@@ -63,32 +64,9 @@ def copy_bandwidth(device: torch.device) -> float:
     return 2 * source.nbytes * copies / statistics.median(times[2:])
 
 
-# Graphs of one stream share its cuBLAS workspace, and destroying one frees it under the others. So a stream serves one
-# graph at a time. It is reused afterwards, since each new stream would keep another workspace.
-_idle_streams: list[torch.cuda.Stream] = []
-
-
-def _release(graph: torch.cuda.CUDAGraph, stream: torch.cuda.Stream) -> None:
-    graph.reset()
-    _idle_streams.append(stream)
-
-
 def graphed(run: Callable[[], Any]) -> Callable[[], Any]:
-    graph = torch.cuda.CUDAGraph()
-    stream = _idle_streams.pop() if _idle_streams else torch.cuda.Stream()
-    stream.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(stream):
-        run()
-    with torch.cuda.graph(graph, stream=stream):
-        results = run()
-
-    def replay() -> Any:
-        graph.replay()
-        return results
-
-    replay.inputs = run  # type: ignore[attr-defined]  # the graph reads tensors that only `run` keeps alive
-    weakref.finalize(replay, _release, graph, stream).atexit = False
-    return replay
+    torch.cuda.empty_cache()  # the pools of earlier graphs, which a capture cannot free if it runs short
+    return WholeGraph(run, torch.device("cuda", torch.cuda.current_device()))
 
 
 def device_seconds(run: Callable[[], object], device: torch.device, wall_seconds: float, cold: bool) -> float | None:

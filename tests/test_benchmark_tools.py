@@ -191,19 +191,6 @@ def test_an_unknown_revision_is_named(repository):
         pass
 
 
-def test_a_stream_is_captured_on_again_only_once_its_graph_is_gone(monkeypatch):
-    cuda = mock.MagicMock(Stream=mock.MagicMock, CUDAGraph=mock.MagicMock)
-    monkeypatch.setattr(measure, "torch", mock.Mock(cuda=cuda))
-    monkeypatch.setattr(measure, "_idle_streams", [])
-    replays = [measure.graphed(list), measure.graphed(list)]
-    del replays[0]
-    replays.append(measure.graphed(list))
-    first, second, third = cuda.graph.call_args_list
-    assert first.kwargs["stream"] is third.kwargs["stream"] is not second.kwargs["stream"]
-    assert [capture.args[0].reset.called for capture in (first, second, third)] == [True, False, False]
-    replays.clear()
-
-
 def test_the_gpu_command_carries_on_past_a_failure_and_a_hang(tmp_path):
     stages = [
         gpu.Stage("hang", ["-c", "import time; time.sleep(600)"], 0.005, needs_gpu=False),

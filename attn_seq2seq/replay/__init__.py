@@ -12,9 +12,10 @@ The stash also holds the step's inputs. So any backward step can do without its 
 plain ops. That serves a second derivative, a capture that fails, and the check of each graph's first replay.
 """
 
-from .capture import can_replay
+from .capture import WholeGraph, can_replay, has_graphs
+from .carry import replaying
 from .loop import ReplayLoop
 from .replayer import Replayer
 from .workspace import MAX_SHAPES
 
-__all__ = ["MAX_SHAPES", "ReplayLoop", "Replayer", "can_replay"]
+__all__ = ["MAX_SHAPES", "ReplayLoop", "Replayer", "WholeGraph", "can_replay", "has_graphs", "replaying"]

@@ -24,6 +24,13 @@ DRIVERS: dict[str, Any] = {"cuda": torch.cuda}  # by device type: `torch.cuda`, 
 _capturing = threading.RLock()  # the collector's switch and the sync debug mode belong to the whole process
 
 
+class _ThreadDraws(threading.local):
+    are_from_a_copy = False  # of the generator. A graph would still draw from the device's own
+
+
+_this_thread = _ThreadDraws()
+
+
 class UnreplayableError(Exception):
     """A step cannot be replayed. The message says why, as a clause that starts with "it"."""
 
@@ -31,6 +38,11 @@ class UnreplayableError(Exception):
 def can_replay(tensor: Tensor) -> bool:
     """Whether a step on such a tensor may be replayed now: it is on an NVIDIA GPU, and no capture is under way."""
     return device_obstacle(tensor) is None
+
+
+def has_graphs(device: torch.device) -> bool:
+    """Whether CUDA graphs exist on this kind of device."""
+    return device.type in DRIVERS
 
 
 def device_obstacle(tensor: Tensor) -> str | None:
@@ -44,6 +56,8 @@ def device_obstacle(tensor: Tensor) -> str | None:
         return f"torch {torch.__version__} has no {compat.MISSING[0]}"
     if modes.is_capturing(tensor.device):
         return "it is inside another capture"
+    if _this_thread.are_from_a_copy:
+        return "it is inside another step, which is being run without a graph"
     return None
 
 
@@ -79,9 +93,12 @@ class CaptureStream:
         # `set_state` and `set_offset` would make cuDNN's RNNs replace their dropout state (56433).
         own = self._generator.graphsafe_get_state()
         self._generator.graphsafe_set_state((self._generator if state is None else state).clone_state())
+        before = _this_thread.are_from_a_copy
+        _this_thread.are_from_a_copy = True
         try:
             yield
         finally:
+            _this_thread.are_from_a_copy = before
             self._generator.graphsafe_set_state(own)
 
     def rehearse(self, run: Callable[[], Result]) -> Result:
@@ -190,3 +207,19 @@ def borrow_pool(device: torch.device, borrower: object) -> GraphPool:
         pool = idle.pop() if idle else GraphPool(device)
     weakref.finalize(borrower, idle.append, pool).atexit = False
     return pool
+
+
+class WholeGraph:
+    """A function of no arguments, captured whole, as a benchmark wants. Each replay overwrites the same results."""
+
+    def __init__(self, run: Callable[[], object], device: torch.device) -> None:
+        self._run = run  # the graph reads tensors that only this keeps alive
+        pool = GraphPool(device)
+        with pool.stream.entered():
+            run()  # a compiler may sync in its first run
+        pool.stream.rehearse(run)
+        self._graph, self._results = pool.capture(run)
+
+    def __call__(self) -> Any:
+        self._graph.replay()
+        return self._results

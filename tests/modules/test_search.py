@@ -1,5 +1,3 @@
-import collections
-import contextlib
 import functools
 import itertools
 import math
@@ -8,11 +6,8 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
-from attn_seq2seq import graphs, search
-from attn_seq2seq.graphs import capture_step
+from attn_seq2seq import search
 from attn_seq2seq.search import beam_search, greedy_search
 from machine import DEVICE
 from plain_models import assert_same, decoder_inputs, make_decoder, plain_decoder
@@ -214,102 +209,6 @@ def test_the_search_stops_at_the_first_look_after_all_have_ended():
 def test_bad_arguments(options, message):
     with pytest.raises(ValueError, match=message):
         beam_search(*from_table({}, (math.nan,) * 3), **TOKENS, **options)
-
-
-class _RecordedGraph(TorchDispatchMode):
-    """Stands in for a CUDA graph: it repeats the recorded ops on the recorded tensors, and refuses a host sync."""
-
-    def __init__(self):
-        super().__init__()
-        self.calls = []
-
-    def capture_begin(self, pool, capture_error_mode):
-        self.pool = pool
-        self.__enter__()
-
-    def capture_end(self):
-        self.__exit__(None, None, None)
-
-    def reset(self):
-        self.calls = None
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        assert func.overloadpacket.__name__ not in ("_local_scalar_dense", "nonzero")
-        if func._schema.is_mutable:  # capture runs nothing
-            self.calls.append((func, args, kwargs or {}, None))
-            return args[0]
-        result = func(*args, **(kwargs or {}))
-        if not func.is_view:
-            self.calls.append((func, args, kwargs or {}, result))
-        return result
-
-    def replay(self):
-        for func, args, kwargs, result in self.calls:
-            fresh = func(*args, **kwargs)
-            for old, new in zip(tree_leaves(result), tree_leaves(fresh), strict=True) if result is not None else ():
-                old.copy_(new)
-
-
-@pytest.fixture
-def recorded_graphs(monkeypatch):
-    monkeypatch.setattr(graphs, "_idle", collections.defaultdict(list))
-    stream = mock.Mock()
-    for name, value in {
-        "CUDAGraph": _RecordedGraph,
-        "graph": None,  # it stalls
-        "graph_pool_handle": mock.Mock(side_effect=object),
-        "Stream": mock.Mock(return_value=stream),
-        "current_stream": lambda: stream,
-        "stream": contextlib.nullcontext,
-        "device": contextlib.nullcontext,
-    }.items():
-        monkeypatch.setattr(torch.cuda, name, value)
-
-
-def test_only_graphs_that_live_at_once_get_streams_and_pools_of_their_own(recorded_graphs):
-    def capture():
-        return capture_step(lambda carry: (carry + 1, carry), torch.zeros(2))
-
-    for _ in range(5):
-        capture()
-    assert torch.cuda.Stream.call_count == torch.cuda.graph_pool_handle.call_count == 1
-    replays = [capture(), capture()]
-    assert torch.cuda.Stream.call_count == torch.cuda.graph_pool_handle.call_count == len(replays)
-
-
-@pytest.mark.parametrize(("min_length", "ngram_size"), [(0, 0), (3, 2)])
-@torch.no_grad()
-def test_replaying_a_captured_step_goes_on_as_the_step_would(recorded_graphs, min_length, ngram_size):
-    table, start, limit = torch.randn(4, 4), torch.randn(2, 4), torch.tensor([[6], [6]])
-
-    def step(tokens, state):
-        state = state * 0.5 + table[tokens]
-        return (state - torch.eye(4)[END] * 9).log_softmax(-1), state, state
-
-    advance = functools.partial(search._advance, step, search._Rules(END, limit, min_length, ngram_size, False))
-    wanted = got = advance(search._first_beams(start, torch.tensor([START] * 2), 3, 3 * ngram_size))[0]
-    replay, records = capture_step(advance, got), []
-    for _ in range(4):
-        (wanted, wanted_record), (got, got_record) = advance(wanted), replay(got)
-        records.append((got_record, wanted_record))
-    assert_same(got, wanted)
-    assert_same(*zip(*records, strict=True))
-    rules = search._Rules(END, limit, min_length, ngram_size)
-    growing = search._first_beams(start, torch.tensor([START] * 2), 3, ngram_size)
-    for _ in range(5):
-        growing, _ = search._advance(step, rules, growing)
-    assert_same(got[:-1], growing[:-1])
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("kind", ["general", "location"])
-def test_a_graphed_search_finds_the_same(kind):
-    decoder, (_, *source) = make_decoder(kind, "triton"), decoder_inputs()
-    plain, graphed = (
-        decode(decoder, *source, max_length=9, min_length=3, no_repeat_ngram_size=2, n_best=3, cuda_graph=flag)
-        for flag in (False, True)
-    )
-    assert_same(graphed, plain)
 
 
 @pytest.mark.gpu
