@@ -4,6 +4,7 @@ memory = attention.memory(encoder_outputs, lengths=lengths)       # once per bat
 context, weights, history = attention(query, memory, history)     # once per step; history starts as None
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -76,7 +77,7 @@ class Attention(nn.Module):
 
     def forward(self, query: Tensor, memory: AttentionMemory, history: Tensor | None = None) -> Attended:
         """(context, weights, the history to pass to the next step), for a query (B,Q) or (B,N,Q)."""
-        return *_attend(memory, query), None
+        return attend_without_history(query, memory)
 
     def _score(self, keys: Tensor) -> tuple[Tensor, Score]:
         return keys, DOT
@@ -85,6 +86,27 @@ class Attention(nn.Module):
 def _attend(memory: AttentionMemory, query: Tensor, features: Tensor | None = None) -> tuple[Tensor, Tensor]:
     result: Any = memory.attend(query, features=features)
     return result[0], result[1]
+
+
+def attend_without_history(query: Tensor, memory: AttentionMemory) -> Attended:
+    return *_attend(memory, query), None
+
+
+def attend_with_coverage(projected: Tensor, memory: AttentionMemory, history: Tensor | None) -> Attended:
+    coverage = projected.new_zeros(memory.shape) if history is None else history
+    context, weights = _attend(memory, projected, coverage.unsqueeze(-1))
+    return context, weights, weights if history is None else history + weights
+
+
+def attend_by_location(
+    projected: Tensor, memory: AttentionMemory, history: Tensor | None, convolve: Callable[[Tensor], Tensor]
+) -> Attended:
+    batch, source_length = memory.shape
+    seen = projected.new_zeros(batch, 2, source_length) if history is None else history
+    features = convolve(seen.flatten(0, -3)).mT.unflatten(0, seen.shape[:-2])
+    context, weights = _attend(memory, projected, features)
+    cumulative = weights if history is None else history.select(-2, 1) + weights
+    return context, weights, torch.stack((weights, cumulative), -2)
 
 
 class DotAttention(Attention):
@@ -146,10 +168,8 @@ class AdditiveAttention(_AdditiveBase):
     def forward(self, query: Tensor, memory: AttentionMemory, history: Tensor | None = None) -> Attended:
         projected = self._project(query)
         if self.feature is None:
-            return *_attend(memory, projected), None
-        coverage = query.new_zeros(memory.shape) if history is None else history
-        context, weights = _attend(memory, projected, coverage.unsqueeze(-1))
-        return context, weights, weights if history is None else history + weights
+            return attend_without_history(projected, memory)
+        return attend_with_coverage(projected, memory, history)
 
 
 class LocationAttention(_AdditiveBase):
@@ -174,10 +194,4 @@ class LocationAttention(_AdditiveBase):
         self.convolution = nn.Conv1d(2, filters, kernel_size, padding=kernel_size // 2, bias=False)
 
     def forward(self, query: Tensor, memory: AttentionMemory, history: Tensor | None = None) -> Attended:
-        projected = self._project(query)
-        batch, source_length = memory.shape
-        seen = query.new_zeros(batch, 2, source_length) if history is None else history
-        features = self.convolution(seen.flatten(0, -3)).mT.unflatten(0, seen.shape[:-2])
-        context, weights = _attend(memory, projected, features)
-        cumulative = weights if history is None else history.select(-2, 1) + weights
-        return context, weights, torch.stack((weights, cumulative), -2)
+        return attend_by_location(self._project(query), memory, history, self.convolution)

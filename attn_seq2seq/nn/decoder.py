@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ..ops import backends, checks
+from ..ops import backends, checks, gate
 from ..ops.attention import arguments
 from ..ops.attention.arguments import Lengths
 from ..ops.attention.memory import AttentionMemory
@@ -13,8 +13,9 @@ from ..ops.cells.affine import Weights
 from ..ops.cells.gru import GRU
 from ..ops.cells.step import CellLoop
 from ..ops.output_loss import output_loss, summed_loss
-from . import layers
+from . import layers, replayed
 from .attention import Attention
+from .replayed import DecoderConstants, NamedLoop, Replayable, named_memory
 from .steps import call_cell
 
 
@@ -62,9 +63,10 @@ class DecoderMemory(NamedTuple):
 
     source: Any  # an AttentionMemory or, with no attention, the one context (B,H)
     cell: _FusedCell | _CalledCell
+    graphed: NamedLoop[DecoderConstants] | None = None  # the whole step, with `cuda_graph`
 
 
-class AttentionDecoder(nn.Module):
+class AttentionDecoder(Replayable):
     """Luong et al.'s (2015) decoder. At each step:
 
         hidden    = GRU([embedding(token), previous output], hidden)
@@ -78,6 +80,7 @@ class AttentionDecoder(nn.Module):
         input_feeding: If False, the GRU does not get the previous output.
         dropout: Applied to the embeddings and the outputs.
         backend: The GRU step's. The attention module has its own.
+        cuda_graph: On CUDA, replay each step from CUDA graphs, forward and backward. Elsewhere it changes nothing.
     """
 
     def __init__(
@@ -90,12 +93,14 @@ class AttentionDecoder(nn.Module):
         input_feeding: bool = True,
         dropout: float = 0.0,
         backend: str = "auto",
+        cuda_graph: bool = False,
     ) -> None:
         super().__init__()
         if attention is not None and attention.query_size != hidden_size:
             raise ValueError(f"attention takes queries of size {attention.query_size}, not hidden_size {hidden_size}")
         self.input_feeding = input_feeding
         self.backend = backends.check_name(backend)
+        self._set_cuda_graph(cuda_graph)
         self.embedding = nn.Embedding(vocabulary_size, embedding_size)
         self.cell = nn.GRUCell(embedding_size + (hidden_size if input_feeding else 0), hidden_size)
         self.attention = attention
@@ -126,13 +131,15 @@ class AttentionDecoder(nn.Module):
         plain = layers.is_plain(self.cell, nn.GRUCell)
         cell = _FusedCell(self.cell, self.input_feeding, self.backend) if plain else _CalledCell(self.cell)
         feed = torch.zeros_like(hidden) if self.input_feeding else None
-        return DecoderState(hidden, feed, None), DecoderMemory(source, cell)
+        return DecoderState(hidden, feed, None), DecoderMemory(source, cell, self._graphed_step(source, hidden))
 
     def step(
         self, tokens: Tensor, state: DecoderState, memory: DecoderMemory
     ) -> tuple[Tensor, DecoderState, Tensor | None]:
         """(log_probs, the next state, weights) for `tokens` (B,), or (B,N) with N beams on one memory."""
         checks.shape("tokens", tokens, {"the state's": tuple(state.hidden.shape[:-1])})
+        if memory.graphed is not None and not self._still_serves(memory.graphed):
+            memory = memory._replace(graphed=None)
         output, state, weights = self._advance(self._embed(tokens, memory), state, memory)
         return self.output(output).log_softmax(-1), state, weights
 
@@ -189,8 +196,10 @@ class AttentionDecoder(nn.Module):
             weights = torch.stack(alignment, 1) if alignment else None
         else:  # attention does not feed back, so all steps can attend at once
             states = [state.hidden]
+            graphed = None if memory.graphed is None else self._graphed_cell(memory.graphed.constants)
             for projected in embedded:
-                states.append(memory.cell.step(projected, None, states[-1]))
+                found = None if graphed is None else graphed(projected=projected, hidden=states[-1], feed=None)
+                states.append(memory.cell.step(projected, None, states[-1]) if found is None else found[0])
             output, weights, _ = self._read(torch.stack(states[1:], 1), None, memory)
         return output, weights
 
@@ -200,17 +209,54 @@ class AttentionDecoder(nn.Module):
     def _advance(
         self, projected: Tensor, state: DecoderState, memory: DecoderMemory
     ) -> tuple[Tensor, DecoderState, Tensor | None]:
-        hidden = memory.cell.step(projected, state.feed, state.hidden)
-        output, weights, history = self._read(hidden, state.history, memory)
+        found = None if memory.graphed is None else memory.graphed(projected=projected, **state._asdict())
+        if found is None:
+            hidden = memory.cell.step(projected, state.feed, state.hidden)
+            output, weights, history = self._read(hidden, state.history, memory)
+        else:
+            hidden, output, *attended = found
+            weights, history = [*attended, None, None][:2]
         return output, DecoderState(hidden, output if self.input_feeding else None, history), weights
 
     def _read(
         self, hidden: Tensor, history: Tensor | None, memory: DecoderMemory
     ) -> tuple[Tensor, Tensor | None, Tensor | None]:
         if self.attention is None:
-            context = memory.source if hidden.dim() == 2 else memory.source.unsqueeze(1).expand_as(hidden)
-            context = context.to(hidden.dtype)
+            context = replayed.summary_for(hidden, memory.source)
             weights = None
         else:
             context, weights, history = self.attention(hidden, memory.source, history)
         return self.dropout(self.combine(torch.cat((context, hidden), -1)).tanh()), weights, history
+
+    def _graphed_step(self, source: AttentionMemory | Tensor, like: Tensor) -> NamedLoop[DecoderConstants] | None:
+        if not self._replays(like):
+            return None
+        own = {"cell": nn.GRUCell, "combine": nn.Linear, "dropout": nn.Dropout}
+        if not self._can_fold(own | replayed.attention_layers(self.attention)):
+            return None
+        settings, of_source = (None, {"summary": source}) if isinstance(source, Tensor) else named_memory(source)
+        convolution = getattr(self.attention, "convolution", None)
+        shared = {
+            **of_source,
+            **self._cell_weights(),
+            **replayed.named_parameters("combine", self.combine),
+            **replayed.named_parameters("query", getattr(self.attention, "query", None)),
+            **replayed.named_parameters("convolution", convolution),
+        }
+        options = replayed.convolution_options(convolution)
+        constants = DecoderConstants(self.backend, self._dropout_rate(), settings, options)
+        return NamedLoop(self.replayer, replayed.decoder_step, constants, shared)
+
+    def _still_serves(self, graphed: NamedLoop[DecoderConstants]) -> bool:
+        """Whether nothing that the graphed step assumes has changed since `start`."""
+        return not gate.is_traced() and graphed.is_unedited() and graphed.constants.dropout == self._dropout_rate()
+
+    def _graphed_cell(self, constants: DecoderConstants) -> NamedLoop[DecoderConstants]:
+        return NamedLoop(self.replayer, replayed.cell_step, constants, self._cell_weights())
+
+    def _cell_weights(self) -> replayed.Named:
+        weight_ih = self.cell.weight_ih if self.input_feeding else None
+        return {"weight_hh": self.cell.weight_hh, "bias_hh": self.cell.bias_hh, "weight_ih": weight_ih}
+
+    def _dropout_rate(self) -> float:
+        return self.dropout.p if self.dropout.training else 0.0

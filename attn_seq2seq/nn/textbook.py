@@ -7,22 +7,33 @@ from ..ops import backends, checks
 from ..ops.attention import arguments
 from ..ops.attention.arguments import Lengths
 from ..ops.attention.memory import AttentionMemory
+from ..ops.attention.prepared import Settings
+from . import layers
+from .replayed import NamedLoop, Replayable, named_memory, textbook_step
 from .steps import GRUStep
 
 
-class AttentionEncoderDecoder(nn.Module):
+class AttentionEncoderDecoder(Replayable):
     """A GRU encoder, and a GRU decoder whose only input is the context C_t.
 
     The decoder starts from the encoder's last state. At each step its state is the query, and the encoder's
-    outputs are the keys and values.
+    outputs are the keys and values. With `cuda_graph`, each step on CUDA is replayed from CUDA graphs.
     """
 
     def __init__(
-        self, input_size: int, hidden_size: int, output_size: int, *, scale: float = 1.0, backend: str = "auto"
+        self,
+        input_size: int,
+        hidden_size: int,
+        output_size: int,
+        *,
+        scale: float = 1.0,
+        backend: str = "auto",
+        cuda_graph: bool = False,
     ) -> None:
         super().__init__()
         self.scale = arguments.scale(scale)
         self.backend = backends.check_name(backend)
+        self._set_cuda_graph(cuda_graph)
         self.encoder = nn.GRU(input_size, hidden_size)
         self.decoder = nn.GRU(hidden_size, hidden_size)
         self.linear = nn.Linear(hidden_size, output_size)
@@ -38,12 +49,21 @@ class AttentionEncoderDecoder(nn.Module):
         encoded, state = self._encode(src, lengths)
         memory = AttentionMemory(encoded, scale=self.scale, lengths=lengths, batch_first=False, backend=self.backend)
         gru = GRUStep(self.decoder, backend=self.backend)
+        graphed = self._graphed_step(memory, state)
         states = []
         for _ in range(trg_len):
-            state = gru(memory.attend(state, need_weights=False)[0], state)
+            found = None if graphed is None else graphed(state=state)
+            state = gru(memory.attend(state, need_weights=False)[0], state) if found is None else found[0]
             states.append(state)
         log_probs: Tensor = self.linear(torch.stack(states) if states else state.unsqueeze(0)[:0]).log_softmax(-1)
         return log_probs
+
+    def _graphed_step(self, memory: AttentionMemory, like: Tensor) -> NamedLoop[Settings] | None:
+        if not (self._replays(like) and self._can_fold({"decoder": nn.GRU})):
+            return None
+        settings, source = named_memory(memory)
+        shared = {**source, **layers.cell_weights(self.decoder, 0)._asdict()}
+        return NamedLoop(self.replayer, textbook_step, settings, shared)
 
     def _encode(self, src: Tensor, lengths: Tensor | None) -> tuple[Tensor, Tensor]:
         """The encoder's outputs, and its state at the end of each source."""

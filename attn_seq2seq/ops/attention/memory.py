@@ -159,3 +159,14 @@ class AttentionMemory:
         if not admits(self._source.keys.device, *self._source, *step):
             return prepared.refused(step, asked, self._rows)
         return prepared.as_given(*prepared.bind(step, asked, self._rows).run(prepared.arrange(step, asked)))
+
+
+def take_apart(memory: AttentionMemory) -> tuple[Settings, Source]:
+    """A memory that is no slice of another, as constants and tensors."""
+    assert memory._rows is None
+    return memory._settings, memory._source
+
+
+def put_together(settings: Settings, source: Source) -> AttentionMemory:
+    """The inverse of `take_apart`, for any tensors of the same shapes and dtypes."""
+    return object.__new__(AttentionMemory)._hold(settings, source)
