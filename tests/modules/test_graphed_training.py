@@ -1,4 +1,4 @@
-"""The code of docs/graphed-training.md."""
+"""The code of docs/gpu.md."""
 
 import copy
 import random
@@ -16,7 +16,8 @@ from plain_models import assert_same, with_gradients
 @pytest.fixture
 def page():
     names = {}
-    for code in re.findall(r"```python\n(.*?)```", (ROOT / "docs/graphed-training.md").read_text("utf-8"), re.DOTALL):
+    _, *programs = re.findall(r"```python\n(.*?)```", (ROOT / "docs/gpu.md").read_text("utf-8"), re.DOTALL)
+    for code in programs:
         exec(code, names)
     return SimpleNamespace(**names)
 
@@ -32,6 +33,14 @@ def ragged(sentences, longest, seed=0):
 
 def on(device, batch):
     return [tensor.to(device) for tensor in batch]
+
+
+def test_moving_the_body_into_a_method_changes_nothing(page):
+    inline, with_a_method = page.Inline(9, 8), page.WithAMethod(9, 8)
+    with_a_method.load_state_dict(inline.state_dict())
+    given = torch.randint(9, (2, 4)), torch.randn(2, 5, 8), torch.randn(2, 8)
+    for forcing in (0.0, 1.0):
+        assert_same(with_a_method(*given, forcing), inline(*given, forcing))
 
 
 def test_a_bucket_changes_neither_the_loss_nor_the_gradients(page, backend, monkeypatch):
