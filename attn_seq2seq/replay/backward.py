@@ -12,7 +12,7 @@ from .buffers import TensorLayout
 from .capture import UnreplayableError
 from .copies import CopyIn, CopyOut, CopyPlan, copy_once
 from .forward import ForwardGraph, autocast_without_cache
-from .inspection import Inspector
+from .inspection import Inspector, OpFindings
 from .shared_gradients import GradientPlan, distinct_factors
 from .workspace import Workspace
 
@@ -23,7 +23,7 @@ class BackwardRun(NamedTuple):
     places: list[int]  # of the varying inputs that get a gradient
     grads: list[Tensor]
     plan: GradientPlan
-    read: list[torch.UntypedStorage]
+    findings: OpFindings
 
 
 class BackwardGraph:
@@ -80,7 +80,7 @@ def _run(workspace: Workspace, forward: ForwardGraph, present: Sequence[int], up
     leaves = [*run.varying, *run.shared]
     wanted = [at for at, leaf in enumerate(leaves) if leaf.requires_grad]
     edges: list[Any] = [run.edges[at] for at in present]
-    inspector = Inspector(workspace.device)
+    inspector = Inspector(workspace.device, constants=run.findings.constants)
     try:
         with inspector:
             found = torch.autograd.grad(edges, [leaves[at] for at in wanted], upstream, True, allow_unused=True)
@@ -95,4 +95,4 @@ def _run(workspace: Workspace, forward: ForwardGraph, present: Sequence[int], up
     copy_once([*of_varying.values(), *factors], [*buffers, *plan.factors])
     if of_shared:
         compat.add_to_each(list(plan.sums.values()), list(of_shared.values()))
-    return BackwardRun(list(of_varying), buffers, plan, list(inspector.read.values()))
+    return BackwardRun(list(of_varying), buffers, plan, inspector.findings)

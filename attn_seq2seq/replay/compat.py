@@ -29,6 +29,7 @@ __all__ = ["Operator"]
 
 # Names of operators.
 CUDNN_RNN = "_cudnn_rnn"
+TO_COPY = "_to_copy"
 INDEXING = ("index", "index_put", "index_put_", "_index_put_impl_")
 
 add_to_each: Callable[[list[Tensor], list[Tensor]], None] = _find("torch", "_foreach_add_")

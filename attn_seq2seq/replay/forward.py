@@ -13,7 +13,7 @@ from ..ops import deferred
 from .buffers import TensorLayout, alias
 from .capture import UnreplayableError
 from .copies import CopyIn, CopyOut, copy_once
-from .inspection import Inspector
+from .inspection import Inspector, OpFindings
 from .sites import DeferralSites
 from .stash import Stash, StashedTensor
 from .steady import SteadyTensors
@@ -37,8 +37,7 @@ class ForwardRun(NamedTuple):
     stash: Tensor | None  # None if there is no backward pass
     stashed_inputs: list[StashedTensor]
     sites: DeferralSites
-    draws: bool
-    read: list[torch.UntypedStorage]
+    findings: OpFindings
 
     def outline(self) -> Hashable:
         """What the rehearsal and the capture must agree on."""
@@ -103,7 +102,7 @@ class ForwardGraph:
         leaves = [alias(buffer).requires_grad_(needs) for buffer, needs in buffers]
         shared = leaves[: len(self.steady.shared)]
         varying = leaves[len(shared) :]
-        stash = Stash(self.steady)
+        stash = Stash(self.steady, arena.device)
         sites = DeferralSites(self.steady)
         inspector = Inspector(arena.device, self.steady.run_or_hoist)
         with contextlib.ExitStack() as modes:
@@ -129,8 +128,7 @@ class ForwardGraph:
             block, saved, places = stash.seal(arena, [tensor for tensor in varying if tensor.requires_grad])
         copy_once([*sources, *saved], [*targets, *places])
         layouts = [TensorLayout.of(result) for result in results]
-        read = list(inspector.read.values())
-        return ForwardRun(shared, varying, edges, layouts, targets, block, stashed_inputs, sites, inspector.draws, read)
+        return ForwardRun(shared, varying, edges, layouts, targets, block, stashed_inputs, sites, inspector.findings)
 
 
 def _check_leaves(edges: Sequence[GradientEdge | None], leaves: Sequence[Tensor]) -> None:

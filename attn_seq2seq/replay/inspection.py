@@ -1,6 +1,6 @@
 """Watching a step's ops as it is recorded, and stopping it before one that a graph cannot replay."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from .capture import UnreplayableError
 from .compat import Operator
 
 _RUNNING_STATISTICS = ("running_mean", "running_var")  # which a batch norm edits without declaring it
+_TRANSFERS = ("copy_", "to", compat.TO_COPY)  # which would read host memory at each replay
 _MASK_DTYPES = (torch.bool, torch.uint8)
 
 
@@ -60,13 +61,24 @@ class OpCall:
         return torch.Tag.data_dependent_output in tags or torch.Tag.dynamic_output_shape in tags
 
 
+class OpFindings:
+    """What an inspector has seen of a step."""
+
+    def __init__(self, constants: Iterable[Tensor]) -> None:
+        self.draws = False
+        self.read: dict[int, torch.UntypedStorage] = {}  # what the step did not make, and so must outlive its graph
+        self.constants = list(constants)  # host scalars that the step's own code spells out, as `x[mask] = 0` does
+
+
 class Inspector(compat.DispatchMode):
     """Raises `UnreplayableError` in place of an op that a graph cannot replay, so a refused step has had no effect."""
 
-    def __init__(self, device: torch.device, run: Callable[[OpCall], Any] = OpCall.run) -> None:
+    def __init__(
+        self, device: torch.device, run: Callable[[OpCall], Any] = OpCall.run, constants: Iterable[Tensor] = ()
+    ) -> None:
+        """`constants` are those of the step's forward pass, if this is its backward pass."""
         super().__init__()  # type: ignore[no-untyped-call]
-        self.draws = False
-        self.read: dict[int, torch.UntypedStorage] = {}  # what the step did not make, and so must outlive its graph
+        self.findings = OpFindings(constants)
         self._device = device
         self._run = run
         self._made: set[int] = set()  # addresses of storages
@@ -75,10 +87,13 @@ class Inspector(compat.DispatchMode):
         self, func: Operator, types: object, args: Sequence[object] = (), kwargs: Mapping[str, object] | None = None
     ) -> Any:
         call = OpCall(func, args, kwargs or {})
+        if call.name == "lift_fresh" and call.tensors[0].dim() == 0 and call.tensors[0].device != self._device:
+            self.findings.constants.append(call.tensors[0])
+            return call.run()
         self._check(call)
-        self.draws |= call.draws
+        self.findings.draws |= call.draws
         given = {storage_address(tensor): tensor.untyped_storage() for tensor in call.tensors}
-        self.read |= {address: storage for address, storage in given.items() if address not in self._made}
+        self.findings.read |= {address: given[address] for address in given.keys() - self._made}
         result = self._run(call)
         for tensor in tensors_among(result):
             self._check_tensor(call, tensor)
@@ -99,7 +114,12 @@ class Inspector(compat.DispatchMode):
             raise UnreplayableError(f"it edits a tensor that it did not make, in {call.name}")
 
     def _check_tensor(self, call: OpCall, tensor: Tensor) -> None:
-        if tensor.device != self._device and tensor.numel():  # a host tensor's value would be fixed in the graph
+        if tensor.device != self._device and tensor.numel() and not self._is_constant(call, tensor):
             raise UnreplayableError(f"it has tensors on both {self._device} and {tensor.device}, in {call.name}")
         if tensor.layout != torch.strided or tensor.is_complex():
             raise UnreplayableError(f"it has a sparse or complex tensor, in {call.name}")
+
+    def _is_constant(self, call: OpCall, tensor: Tensor) -> bool:
+        """A host tensor's value is fixed in the graph, which is right only for a constant."""
+        constants = map(storage_address, self.findings.constants)
+        return call.name not in _TRANSFERS and storage_address(tensor) in constants

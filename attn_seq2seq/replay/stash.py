@@ -27,9 +27,10 @@ class StashedTensor:
 
 
 class Stash:
-    """Collects what one run of a step saves. Steady tensors stay where they are."""
+    """Collects what one run of a step saves. Steady tensors, and constants on the host, stay where they are."""
 
-    def __init__(self, steady: SteadyTensors) -> None:
+    def __init__(self, steady: SteadyTensors, device: torch.device) -> None:
+        self._device = device
         self._steady = steady
         self._by_storage: dict[int, list[StashedTensor]] = {}
 
@@ -41,7 +42,8 @@ class Stash:
 
     def pack(self, tensor: Tensor) -> StashedTensor:
         """A saved-tensor hook."""
-        return StashedTensor(tensor) if self._steady.holds([tensor]) else self.keep(tensor)
+        stays = tensor.device != self._device or self._steady.holds([tensor])
+        return StashedTensor(tensor) if stays else self.keep(tensor)
 
     @staticmethod
     def unpack(stashed: StashedTensor) -> Tensor:

@@ -144,7 +144,7 @@ class ReplayedStep(torch.autograd.Function):
         token, copy_plan = first
         step: GraphedStep = token.step
         graph = step.graph
-        ctx.random_state = step.loop.workspace.stream.random_state() if graph.run.draws else None
+        ctx.random_state = step.loop.workspace.stream.random_state() if graph.run.findings.draws else None
         results = step.forward(copy_plan, varying)
         ctx.collector = None if slot is None else slot.grad_fn
         ctx.set_materialize_grads(False)

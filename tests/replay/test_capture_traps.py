@@ -270,6 +270,27 @@ def test_cudnns_dropout_between_layers_is_refused():
         inspector._check(call(0.5))
 
 
+def test_only_a_host_scalar_that_the_step_spells_out_may_be_fixed_in_a_graph():
+    x, outside = torch.ones(3, device="meta"), torch.tensor(2.0)
+    with inspection.Inspector(x.device) as inspector:
+        constant = torch.tensor(2.0)
+        x * constant
+        for use in (lambda: x * outside, lambda: x * torch.rand(()), lambda: constant.to("meta"), constant.neg_):
+            with pytest.raises(capture.UnreplayableError):
+                use()
+    assert len(inspector.findings.constants) == 1
+
+
+def test_a_step_may_assign_through_a_mask(graphs):
+    def each(weight, x):
+        scores = weight * x
+        scores[x < 0] = -1.0
+        return (scores * torch.tensor(0.5),)
+
+    assert_steps_alike(Replayer("step"), each, *small_leaves(9, 9))
+    assert graphs.replays == 6
+
+
 def test_an_error_of_the_steps_own_is_raised_and_refuses_nothing(graphs):
     replayer = Replayer("step")
     weight, wrong, x = small_leaves(3, 4, 3)

@@ -1,5 +1,6 @@
 """What replay costs, as counts: launches, captures, kernels and memory."""
 
+import contextlib
 import gc
 import random
 import weakref
@@ -42,7 +43,7 @@ def test_a_steady_step_makes_three_launches_each_way_and_runs_no_op(graphs):
     count(3)
     for (few, _), (many, _) in zip(count(10), count(20), strict=True):
         assert many - few == 3 * 10
-    with graphs.doing_nothing() if DEVICE.type == "cpu" else torch.enable_grad():  # the stand-in's own ops would show
+    with graphs.doing_nothing() if DEVICE.type == "cpu" else contextlib.nullcontext():  # or the stand-in's ops show
         count(3)
         for (_, few), (_, many) in zip(count(10), count(20), strict=True):
             growing = {name[6:] for name, n in many.items() if name.startswith("aten::") and n - few.get(name, 0) >= 10}
