@@ -8,6 +8,7 @@ import copy
 import json
 import multiprocessing
 import pkgutil
+import sys
 import warnings
 from unittest import mock
 
@@ -59,6 +60,7 @@ def use_everything():
     query = torch.randn(2, 4, requires_grad=True)
     model = Model()
     package.accelerate(model, backend="eager", attention="attention")
+    sys.settrace(lambda *_: None)  # the named module then runs its own code, which spares each fork Dynamo's import
     attention = modules.LocationAttention(4, 4, 4, filters=2, kernel_size=3, backend="eager")
     torch.nn.utils.spectral_norm(attention.energy)  # a pre-hook on a folded layer
     cell = nn.GRUCell(4, 4)

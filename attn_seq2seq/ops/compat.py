@@ -8,6 +8,7 @@ import functools
 import itertools
 import operator
 import pkgutil
+import sys
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -69,9 +70,11 @@ def _warn_of(name: str) -> None:
 backward_pass_number: Callable[[], int] = _find("torch:_C._current_graph_task_id", lambda: -1)  # -1 outside any
 after_this_backward_pass = _find("torch:autograd.Variable._execution_engine.queue_callback")
 softmax_backward = _find("torch:_softmax_backward_data")
+unsafe_view: Callable[[Tensor, Sequence[int]], Tensor] = _find("torch:ops.aten._unsafe_view.default", Tensor.view)
 _has_versions = _find("torch:Tensor._version") is not None
 version_of: Callable[[Tensor], int] = operator.attrgetter("_version") if _has_versions else lambda tensor: 0
 base_of: Callable[[Tensor], Tensor | None] = _find("torch:Tensor._base.__get__", lambda tensor: None)
+use_count: Callable[[Tensor], int] = _find("torch:Tensor._use_count")
 _saved_tensor_hooks = _find("torch:_C._autograd._top_saved_tensors_default_hooks", lambda _: None)
 
 
@@ -173,24 +176,17 @@ _Strategy = _find(f"{_EVAL_FRAME}._FrameExecStrategy")
 _Action = _find(f"{_EVAL_FRAME}._FrameAction")
 
 
+def has_a_compiler_stance() -> bool:
+    """Whether `torch.compiler.set_stance` is in force. It does not import Dynamo."""
+    stance = getattr(sys.modules.get("torch._dynamo.eval_frame"), "_stance", None)
+    return stance is not None and (stance.stance != "default" or stance.backend is not None)
+
+
 def never_compiled_alone(function: Function) -> Function:
     """`torch.compile` may trace through the function, but starts no graph at it, so it has no recompile limit."""
     if not MISSING:
         _set_strategy(function.__code__, _Strategy(_Action.SKIP, _Action.DEFAULT))
     return function
-
-
-# Tensors whose values come later.
-
-make_wrapper_tensor = _find("torch:Tensor._make_wrapper_subclass")
-exchange_contents: Callable[[Tensor, Tensor], None] = _find("torch:_C._swap_tensor_impl")
-_forward_ad_is_enabled = _find("torch:_C._is_fwd_grad_enabled")
-use_count: Callable[[Tensor], int] = _find("torch:Tensor._use_count")
-
-
-def in_a_custom_function() -> bool:
-    """Its `forward` runs with forward-mode AD off. So does `inference_mode`, which is taken for one."""
-    return not _forward_ad_is_enabled()
 
 
 # CUDA. A build without it has no raw stream, and the public query is only slower.

@@ -87,7 +87,7 @@ def _holds_its_values(tensor: Tensor) -> bool:
     try:
         storage = tensor.untyped_storage()
         address = storage.data_ptr()
-        extent = _extent(tensor)
+        extent = extent_of(tensor)
         needed = tensor.data_ptr() - address + extent
     except RuntimeError:  # sparse, batched, or wrapped by a transform
         return False
@@ -103,7 +103,7 @@ def _holds_its_values(tensor: Tensor) -> bool:
     return address != 0  # a meta tensor has no address, nor has autograd's lazy zero
 
 
-def _extent(tensor: Tensor) -> int:
+def extent_of(tensor: Tensor) -> int:
     """The bytes from its first element to the end of its last."""
     if tensor.is_contiguous():
         return tensor.nbytes
@@ -157,7 +157,7 @@ class Precedent:
 
     def __init__(self, tensors: Sequence[Tensor]) -> None:
         self._guard = compat.guard_for(tensors)
-        self._sizes = [(index, tensor.itemsize, _extent(tensor)) for index, tensor in enumerate(tensors)]
+        self._sizes = [(index, tensor.itemsize, extent_of(tensor)) for index, tensor in enumerate(tensors)]
 
     def covers(self, tensors: Sequence[Tensor]) -> bool:
         """A no decides nothing."""

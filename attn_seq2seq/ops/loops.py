@@ -228,11 +228,11 @@ def keep_at(
     return work
 
 
-def end_loops_of(keeper: object, on_every_thread: bool = True) -> None:
-    key: Any
-    for key in list(_over_batches):
-        if key[0] == id(keeper) and (on_every_thread or key[2] == threading.get_ident()):
-            _over_batches.pop(key, None)
+def end_loops_of(keeper: object, on_every_thread: bool = True) -> list[Any]:
+    """End the loops that this keeper has, and give their work."""
+    keys: list[Any] = list(_over_batches)
+    own = [key for key in keys if key[0] == id(keeper) and (on_every_thread or key[2] == threading.get_ident())]
+    return [entry[1] for key in own if (entry := _over_batches.pop(key, None)) is not None]
 
 
 def _forget(key: Hashable, loop: weakref.ref[BatchLoop], _: object = None) -> None:

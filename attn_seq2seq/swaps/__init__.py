@@ -19,35 +19,47 @@ ATTENTION = {swap.replaces: swap for library in (joeynmt, speechbrain, torchaudi
 
 
 def accelerate(
-    model: Model, *, backend: str = "auto", layers: bool = True, attention: bool | str | Iterable[str] = True
+    model: Model,
+    *,
+    backend: str = "auto",
+    layers: bool = True,
+    attention: bool | str | Iterable[str] = True,
+    cuda_graph: bool = False,
 ) -> dict[str, str]:
     """Make the recurrent loops of `model` faster, in place. Its classes, results and `state_dict` stay as they are.
 
     Args:
         model: A whole network, just its decoder, or a list or tuple of modules. Names then start with the index.
-        backend: "auto" takes over each call only where that pays. "eager", "triton" and "numba" always do.
+        backend: "auto" takes over each call only where that gains. "eager", "triton" and "numba" always do.
         layers: Whether torch's own linear layers, embeddings, GRUs and LSTMs are sped up.
-        attention: True for the attention of the known libraries, or False for none. A name from `named_modules()`, or
-            a list of them, adds those modules, whatever their class. "" names the model itself.
+        attention: True for the attention of the known libraries, or False for none. A name adds that module or method,
+            whatever its class, as in "decoder.attention" or "decoder.decode". So does a list. "" names the model.
+        cuda_graph: On CUDA, replay each call of what is named from CUDA graphs. A known library's step needs no name.
 
     Returns:
-        What was done to each submodule, by its name in `named_modules()`. A second call gives only what is new.
+        What was done to each submodule or method, by its name. A second call gives only what is new.
     """
     whole = as_one_module(model)
     roots = [whole] if whole is model else list(whole.children())
     if any(isinstance(root, torch.jit.ScriptModule) for root in roots):
         raise TypeError("model is TorchScript, whose code is fixed; accelerate the model that it was made from")
     backends.check_name(backend)
-    if not isinstance(layers, bool):
-        raise TypeError(f"layers must be True or False, got {layers!r}")
-    named = {} if isinstance(attention, bool) else naming.to_rewrite(whole, attention, _is_known_attention)
+    for option, value in (("layers", layers), ("cuda_graph", cuda_graph)):
+        if not isinstance(value, bool):
+            raise TypeError(f"{option} must be True or False, got {value!r}")
+    named = {} if isinstance(attention, bool) else naming.methods_named(whole, attention, _is_known_attention)
+    steps = {
+        name: (module, rewrite.NamedStep(backend, own, layers, cuda_graph)) for name, (module, own) in named.items()
+    }
+    if cuda_graph:
+        steps |= _steps_to_replay(whole, named, backend, layers, has_libraries=attention is not False)
     known = (LAYERS if layers else {}) | ({} if attention is False else ATTENTION)
     planned: dict[str, tuple[nn.Module, Swap]] = {}
     for name, module in whole.named_modules():
-        if id(module) in named:
-            planned[name] = module, rewrite.NamedStep(backend)
-        elif (swap := known.get(full_name(type(module)))) and _suits(swap, module) and not install.swap_of(module):
+        swap = known.get(full_name(type(module)))
+        if swap and _suits(swap, module) and not install.swap_of(module) and (module, "forward") not in named.values():
             planned[name] = module, swap(backend)
+    planned |= {name: (module, step) for name, (module, step) in steps.items() if step.adds_to(module)}
     if isinstance(attention, bool) and not planned and not any(map(install.swap_of, whole.modules())):
         warnings.warn(
             f"accelerate found nothing to speed up in {type(model).__name__}. It knows plain nn.Linear, Embedding, GRU "
@@ -57,10 +69,33 @@ def accelerate(
     # Nothing is changed until here, where nothing can fail.
     for module, chosen in planned.values():
         install.install(module, chosen)
-    for root in roots if named else ():
+    for root in roots if steps else ():
         if install.swap_of(root) is None and rewrite.obstacle(root) is None:
             install.install(root, rewrite.LoopBoundary())
     return {name: chosen.description for name, (_, chosen) in planned.items()}
+
+
+def _steps_to_replay(
+    model: nn.Module, named: dict[str, naming.Method], backend: str, layers: bool, has_libraries: bool
+) -> dict[str, tuple[nn.Module, rewrite.NamedStep]]:
+    """The steps that `cuda_graph` adds to those just named: what was named before, and the known libraries' steps."""
+    steps = {}
+    libraries = dict(swap.step for swap in ATTENTION.values()) if has_libraries else {}
+    for path, module in model.named_modules():
+        own = [libraries[name] for name in map(full_name, type(module).__mro__) if name in libraries]
+        found = {name: rewrite.NamedStep(backend, name, layers, True, is_a_librarys=True) for name in own}
+        found |= {
+            swap.name: swap.with_graphs() for swap in install.installed(module) if type(swap) is rewrite.NamedStep
+        }
+        for name, step in found.items():
+            if (module, name) not in named.values() and hasattr(module, name) and not rewrite.obstacle(module, name):
+                steps[path if name == "forward" else naming.full_path(path, name)] = module, step
+    if not steps and not named:
+        raise ValueError(
+            "cuda_graph=True needs a step to replay, and the model has none of a known library; name yours, as in "
+            'attention="decoder.step"'
+        )
+    return steps
 
 
 def restore(model: Model) -> None:

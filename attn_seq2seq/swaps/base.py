@@ -4,7 +4,6 @@ from collections.abc import Callable
 from typing import Any, ClassVar
 
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from ..ops import compat, gate, loops
 from ..ops.modes import autocast_dtype
@@ -17,7 +16,8 @@ class Swap:
     """
 
     name = "forward"  # of the method
-    description: ClassVar[str] = ""  # for the result of `accelerate`
+    description = ""  # for the result of `accelerate`
+    is_copied = True  # whether copies and pickles of the module get it
     function: Any = None  # the class's own, once `accepts` has passed it
     listener: Callable[[str | None], None] | None = None  # hears why each call was declined, or None if it was not
 
@@ -91,10 +91,6 @@ class ClassSwap(Swap):
     def note_taken(self) -> None:
         if self.listener is not None:
             self.listener(None)
-
-
-class Watcher(TorchFunctionMode):
-    """Sees the torch calls that a named module makes."""
 
 
 def class_method(module: object, name: str) -> Any:

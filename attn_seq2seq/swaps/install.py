@@ -14,11 +14,10 @@ from typing import Any
 
 from torch import nn
 from torch.compiler import is_dynamo_compiling
-from torch.overrides import handle_torch_function
 
 from ..nn.layers import Substitute
 from ..ops import compat
-from .base import ClassSwap, Swap, Watcher, class_method
+from .base import Swap, class_method
 
 
 class _Installation:
@@ -72,9 +71,6 @@ class StandIn(Substitute):
             return function(module, *args, **kwargs)
         swap = installation.swaps.get(name)
         if swap is not None and (function is swap.function or swap.accepts(function)):
-            count = compat.count_function_modes()
-            if count and isinstance(swap, ClassSwap) and isinstance(compat.function_mode_at(count - 1), Watcher):
-                return handle_torch_function(swap.run, (), module, *args, **kwargs)
             return swap.run(module, *args, **kwargs)
         return class_method(module, name)(*args, **kwargs)
 
@@ -165,7 +161,7 @@ def _stand_in(module: nn.Module, name: str, swap: Swap | None) -> StandIn:
 def _without_stand_ins(attributes: dict[str, Any]) -> tuple[dict[str, Any], list[Swap]]:
     ours = {key: value for key, value in attributes.items() if type(value) is StandIn and value._name == key}
     swaps = [stand_in.installation.swaps.get(key) for key, stand_in in ours.items()]
-    kept = [swap for swap in swaps if swap is not None and not isinstance(swap, (_Reduce, _Replicate))]
+    kept = [swap for swap in swaps if swap is not None and swap.is_copied]
     return {key: value for key, value in attributes.items() if key not in ours}, kept
 
 
@@ -179,6 +175,7 @@ def _new_module(make: Callable[..., nn.Module], arguments: tuple[Any, ...], swap
 
 class _Reduce(Swap):
     name = "__reduce_ex__"
+    is_copied = False
 
     def run(self, module: nn.Module, protocol: int) -> tuple[Any, ...]:
         make, arguments, state, *rest = class_method(module, self.name)(protocol)
@@ -190,6 +187,7 @@ class _Reduce(Swap):
 
 class _Replicate(Swap):
     name = compat.REPLICATE
+    is_copied = False
 
     def run(self, module: nn.Module) -> nn.Module:
         replica: nn.Module = class_method(module, self.name)()

@@ -24,7 +24,7 @@ from .base import ClassSwap, would_repeat_casts
 from .pays import Verdict
 
 _FIRST_CALL = "it was the first call before a backward pass, and a loop shows only at the second"
-_ODD_TENSORS = "its tensors are not plain ones of the shapes and dtypes that a kernel takes"
+ODD_TENSORS = "its tensors are not plain ones of the shapes and dtypes that a kernel takes"
 
 
 class _Layer(ClassSwap):
@@ -59,7 +59,7 @@ class Linear(_Layer):
         obstacle = self.passing_obstacle(module)
         result = None if obstacle else linear_step(self.backend, input, weight, bias)
         if result is None:
-            return self.decline(obstacle or _ODD_TENSORS, module, input)
+            return self.decline(obstacle or ODD_TENSORS, module, input)
         self.note_taken()
         return result
 
@@ -102,7 +102,7 @@ class Embedding(_Layer):
         obstacle = self.passing_obstacle(module) or self.setting_obstacle(module)
         result = None if obstacle else embedding_step(input, weight, module.padding_idx)
         if result is None:
-            return self.decline(obstacle or _ODD_TENSORS, module, input)
+            return self.decline(obstacle or ODD_TENSORS, module, input)
         self.note_taken()
         return result
 
@@ -194,7 +194,7 @@ class _Recurrent(_Layer):
         if obstacle is not None:
             return obstacle
         if type(input) is not Tensor or input.is_nested or input.dim() != (2 if layers is None else 3):
-            return _ODD_TENSORS
+            return ODD_TENSORS
         batch = input.shape[0 if layers is None or module.batch_first else 1]
         if not 0 < input.numel() == batch * module.input_size or input.shape[-1] != module.input_size:
             return "it is not called one step at a time"
@@ -207,12 +207,12 @@ class _Recurrent(_Layer):
         if given is None:
             state = (input.new_zeros(shape),) * state_size
         if not isinstance(state, (tuple, list)) or len(state) != state_size:
-            return _ODD_TENSORS
+            return ODD_TENSORS
         if not gate.admits(input.device, input, *state):
-            return _ODD_TENSORS
+            return ODD_TENSORS
         for part in state:
             if part is None or part.shape != shape:
-                return _ODD_TENSORS
+                return ODD_TENSORS
         if not has_our_dtypes(input, state, is_cell=layers is None):
             return "its dtypes, under autocast or not, are not those that our kernels give"
         return tuple(state)
@@ -227,7 +227,7 @@ class _Cell(_Recurrent):
             return self.decline(state, module, input, hx)
         new_state = cell_step(self.cell, self.backend, input, state, cell_weights(module, 0))
         if new_state is None:
-            return self.decline(_ODD_TENSORS, module, input, hx)
+            return self.decline(ODD_TENSORS, module, input, hx)
         self.note_taken()
         return new_state[0] if len(new_state) == 1 else new_state
 
@@ -253,7 +253,7 @@ class _Layers(_Recurrent):
         weights = [cell_weights(module, layer) for layer in range(module.num_layers)]
         found = layers_step(self.cell, self.backend, input, state, weights, int(module.batch_first), dropout=0)
         if found is None:
-            return self.decline(_ODD_TENSORS, module, input, hx)
+            return self.decline(ODD_TENSORS, module, input, hx)
         self.note_taken()
         output, last = found
         return output, last[0] if len(last) == 1 else last

@@ -18,7 +18,7 @@ from attn_seq2seq_kernels.maker import IS_INTEL
 from ..ops import backends, compat, gate
 from ..ops.cells.affine import thin_kernels, thin_row_counts
 from ..ops.cells.step import Cell
-from ..ops.modes import autocast_dtype, in_backward, is_capturing
+from ..ops.modes import autocast_dtype, in_backward, is_capturing, is_recording
 
 TOO_SMALL = 'at these sizes "auto" expects no gain'
 
@@ -47,7 +47,7 @@ def _place(tensor: Tensor) -> _Place:
 
 
 def _could_be_capturing() -> bool:
-    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+    return torch.cuda.is_initialized() and (is_recording() or torch.cuda.is_current_stream_capturing())
 
 
 def _threads() -> int:
@@ -242,11 +242,10 @@ _RATES = {
     (_Place.GPU, True): _Rates(0.025, 0.02, 0.008),
 }
 _MULTIPLY_ADD = {"cpu": 0.025e-9, "other": 0.00005e-9}
-_COMPARISON = 1e-9  # per element of a kept copy on a CPU; elsewhere it stalls the device instead
-_STALL = 200e-6
-_A_FUSED_CALL = 250e-6
-_A_CALL_PUT_OFF = 50e-6
-_A_WATCHED_CALL = 8e-6
+_CHECKSUM = 0.3e-9  # per element of a watched tensor, at each step on a CPU
+_A_FUSED_CALL = 250e-6  # of a library's attention, with the checks before it
+_A_TRACED_HALF = 60e-6
+_A_HOISTED_CALL = 30e-6
 _SMALLEST_ATTENTION = 1 << 15  # elements, under which nothing could pay
 
 
@@ -268,42 +267,39 @@ def attention(backend: str, keys: Tensor, values: Tensor, is_additive: bool, is_
         return place is _Place.GPU_IN_A_GRAPH or (place is _Place.GPU and is_kept)
     if not is_kept:  # each step then copies the keys, or writes their whole gradient
         return place is _Place.NUMBA and is_additive and keys.numel() >= (1 << 20) * _threads()
-    scores = gain_of_fusing(keys, keys.numel(), is_additive, is_matmul=True)
-    return scores + gain_of_fusing(values, values.numel(), is_additive=False, is_matmul=True) > cost_of_a_half()
+    scores = _gain_of_fusing(keys, keys.numel(), is_additive, is_matmul=True)
+    weighted_sum = _gain_of_fusing(values, values.numel(), is_additive=False, is_matmul=True)
+    return scores + weighted_sum > _with_backward(_A_FUSED_CALL)
 
 
-def fuses_halves(backend: str, like: Tensor) -> bool:
+def may_trace(backend: str, largest: Tensor) -> bool:
+    """Whether a step with no larger tensor could gain. On a GPU any may be captured, and must be traced before."""
+    return backends.is_named(backend) or not largest.is_cpu or largest.numel() >= _SMALLEST_ATTENTION
+
+
+def has_kernels(backend: str, like: Tensor) -> bool:
     return backends.is_named(backend) or _place(like) is not _Place.NO_KERNELS
 
 
-def is_weighed(backend: str, like: Tensor) -> bool:
-    """For a named module. In a CUDA graph, what watching it costs is paid only once."""
-    return not (backends.is_named(backend) or is_capturing(like.device))
+def half(backend: str, like: Tensor, elements: int, is_additive: bool, is_matmul: bool) -> bool:
+    """Whether to fuse a traced score or weighted sum, over keys or values of so many elements."""
+    if backends.is_named(backend) or is_capturing(like.device):
+        return True
+    return _gain_of_fusing(like, elements, is_additive, is_matmul) > _with_backward(_A_TRACED_HALF)
 
 
-def may_watch(largest: Tensor) -> bool:
-    return largest.numel() >= _SMALLEST_ATTENTION
+def hoisting(backend: str, like: Tensor, elements: int, multiply_adds: int) -> bool:
+    """Whether to project a steady input of so many elements once per loop."""
+    if backends.is_named(backend) or is_capturing(like.device):
+        return True
+    products = 3 if torch.is_grad_enabled() else 1
+    if not like.is_cpu:
+        return products * multiply_adds * _MULTIPLY_ADD["other"] > _with_backward(_A_HOISTED_CALL)
+    gain = (products * multiply_adds * _MULTIPLY_ADD["cpu"] - elements * _CHECKSUM) / _threads()
+    return gain > _with_backward(_A_HOISTED_CALL)
 
 
-def cost_of_a_half() -> float:
-    return _with_backward(_A_FUSED_CALL)
-
-
-def cost_of_watching(calls: int, put_off: int, halves: int) -> float:
-    return calls * _A_WATCHED_CALL + _with_backward(put_off * _A_CALL_PUT_OFF) + halves * cost_of_a_half()
-
-
-def gain_of_fusing(like: Tensor, elements: int, is_additive: bool, is_matmul: bool) -> float:
-    place = _place(like)
-    rates = _RATES.get((place, torch.is_grad_enabled()), _RATES[_Place.GPU, torch.is_grad_enabled()])
+def _gain_of_fusing(like: Tensor, elements: int, is_additive: bool, is_matmul: bool) -> float:
+    rates = _RATES.get((_place(like), torch.is_grad_enabled()), _RATES[_Place.GPU, torch.is_grad_enabled()])
     rate = rates.additive if is_additive else rates.matmul if is_matmul else rates.multiply_and_sum
     return rate * 1e-9 * elements / (_threads() if like.is_cpu else 1)
-
-
-def gain_of_hoisting(input: Tensor, multiply_adds: int, compares: bool) -> float:
-    products = 3 if torch.is_grad_enabled() else 1
-    if input.is_cpu:
-        gain = products * multiply_adds * _MULTIPLY_ADD["cpu"] / _threads()
-        return gain - input.numel() * _COMPARISON if compares else gain
-    gain = products * multiply_adds * _MULTIPLY_ADD["other"]
-    return gain - _STALL if compares else gain

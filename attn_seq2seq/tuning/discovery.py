@@ -17,7 +17,7 @@ def discover(runner: Runner, known: Collection[str]) -> tuple[list[Names], dict[
     for name, module in runner.model.named_modules():
         if runner.watch.calls[name] < 2 or name in known or _is_a_layer(module):
             continue
-        obstacle = runner.watch.out_of_reach.get(name) or rewrite.obstacle_to_watching(module)
+        obstacle = runner.watch.out_of_reach.get(name) or rewrite.obstacle(module)
         if obstacle is None:
             names.append(name)
         else:

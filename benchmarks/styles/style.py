@@ -18,8 +18,8 @@ class Style(NamedTuple):
     model: nn.Module
     inputs: tuple[Any, ...]  # the encoder's outputs come first, and no other floating input has over two axes
     run: Callable[..., tuple[Tensor, ...]]  # (model, *inputs) -> its floating outputs
-    attention: str  # the module that a user would name
-    parts: frozenset[str]  # what that module holds that can be fused or hoisted
+    attention: str  # the module or method that a user would name
+    parts: frozenset[str]  # what that holds that can be fused or hoisted
 
 
 def call(model: nn.Module, *inputs: Any) -> tuple[Tensor, ...]:

@@ -12,6 +12,7 @@ MAX_WIDTH = 4096
 MAX_FEATURES = 64
 LARGE_WEIGHT = 1 << 18  # elements, from which the CPU's thin products can beat a BLAS
 UNCACHED_WEIGHT = 1 << 21  # and from which they clearly do for a single row
+CHECKSUM_BLOCK = 4096  # bytes; a page, so that the key stays in the first level of cache
 MOST_THIN_ROWS = 64
 
 

@@ -2,6 +2,8 @@
 
 import copy
 import gc
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -17,6 +19,7 @@ from attn_seq2seq.swaps import pays
 from attn_seq2seq.swaps.rewrite import found_in
 from attn_seq2seq_kernels.maker import IS_AMD, IS_INTEL
 from benchmarks import libraries
+from machine import ROOT, child_environment
 
 with_numba = pytest.mark.numba
 
@@ -218,7 +221,7 @@ class Wide(Attention):
 def found_at(batch, source, width=256):
     model = Loop(Wide(width))
     model.cell = nn.GRUCell(width, width)
-    accelerated(model, attention="attention")(torch.randn(batch, source, width), 3)
+    accelerated(model, attention="attention")(torch.randn(batch, source, width), 4)
     return found_in(model.attention)
 
 
@@ -226,20 +229,20 @@ def found_at(batch, source, width=256):
 @pytest.mark.filterwarnings("error")
 def test_named_attention_by_size():
     assert found_at(2, 10) == set()
-    assert found_at(4, 60) == {"key projection"}
+    assert found_at(3, 50) == {"key projection", "scores", "weighted sum"}
     assert found_at(16, 60) == ALL_PARTS
 
 
-def test_a_named_module_that_does_not_pay_is_no_longer_watched():
-    model = Loop(Wide(16))
-    model.cell = nn.GRUCell(16, 16)
-    accelerate(model, attention="attention")
-    watched = []
-    model.attention.key.register_forward_hook(
-        lambda _, inputs, __: watched.append(torch.overrides.has_torch_function(inputs))
-    )
-    model(torch.randn(8, 300, 16), 8)
-    assert watched == [True] * 3 + [False] * 5
+def test_a_named_module_that_is_too_small_is_not_traced_and_does_not_import_dynamo():
+    program = """
+import sys, torch, named, attn_seq2seq
+model = named.Loop()
+attn_seq2seq.accelerate(model, attention="attention")
+with named.calls_of(model.attention) as calls:
+    model(torch.randn(3, 7, named.E)).sum().backward()
+assert any("expects no gain" in reason for reason in calls) and "torch._dynamo" not in sys.modules
+"""
+    subprocess.run([sys.executable, "-c", program], env=child_environment(), cwd=ROOT / "tests/accelerate", check=True)
 
 
 @pytest.mark.parametrize(

@@ -4,17 +4,38 @@ import functools
 import gc
 import weakref
 
+import numpy as np
 import pytest
 import torch
-from named import ALL_PARTS, E, K, Loop, S, assert_fused, named_twins, source, train
-from twins import NAMED, assert_alike, loss_of
+from named import (
+    ALL_PARTS,
+    Attention,
+    B,
+    E,
+    K,
+    Loop,
+    S,
+    assert_fused,
+    count_ops,
+    loop_with,
+    named_twins,
+    projections,
+    source,
+    train,
+)
+from torch import nn
+from twins import assert_alike, drop_failed_backward, loss_of, trained
 
-from attn_seq2seq import accelerate, restore
+from attn_seq2seq import restore
+from attn_seq2seq.ops import loops
 from attn_seq2seq.swaps import pays
-from attn_seq2seq.swaps.rewrite import found_in
-from machine import DEVICE, Ops
+from attn_seq2seq.swaps.rewrite import edits, found_in
+from machine import DEVICE
 
 every_mode = pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
+
+
+on_a_cpu = pytest.mark.skipif(DEVICE.type != "cpu", reason="a GPU gives an error instead")
 
 
 def from_outside(model, encoded, between=lambda: None, steps=4):
@@ -25,19 +46,10 @@ def from_outside(model, encoded, between=lambda: None, steps=4):
     return states
 
 
-def projections(run):
-    with Ops() as ops:
-        run()
-    pairs = zip(ops.names, ops.sizes, strict=True)
-    return sum(name in ("addmm", "linear") and size == 3 * S * K for name, size in pairs)
-
-
+@on_a_cpu
 @every_mode
 @pytest.mark.parametrize("edited", ["key.weight", "key.bias", "energy.weight", "energy.bias", "encoded"])
 def test_a_loop_outside_the_model_sees_edits_that_leave_no_trace(mode, edited):
-    if edited.startswith("energy") and DEVICE.type == "cuda" and mode is torch.enable_grad:
-        pytest.skip("a documented limit")
-
     @mode()
     def program(model):
         encoded = source()
@@ -51,6 +63,7 @@ def test_a_loop_outside_the_model_sees_edits_that_leave_no_trace(mode, edited):
 def test_a_loop_outside_the_model_hoists(mode):
     _, fast = named_twins()
     with mode():
+        from_outside(fast, source())
         assert projections(lambda: from_outside(fast, source())) == 1
 
 
@@ -73,9 +86,9 @@ def test_restore_drops_what_is_kept():
     encoded = source()
     from_outside(fast, encoded)
     assert projections(lambda: from_outside(fast, encoded)) == 0
+    kept = [weakref.ref(work) for _, work in loops._over_batches.values()]
     restore(fast)
-    accelerate(fast, attention="attention", backend=NAMED)
-    assert projections(lambda: from_outside(fast, encoded)) == 1
+    assert kept[-1]() is None
 
 
 def test_a_model_whose_forward_is_one_step():
@@ -89,9 +102,11 @@ def test_a_model_whose_forward_is_one_step():
         encoded = source()
         return functools.reduce(lambda state, _: fast(state, encoded), range(5), encoded.mean(1))
 
-    assert [projections(loop), projections(loop)] == [2, 1]
+    loop()
+    assert projections(loop) == 1
 
 
+@on_a_cpu
 def test_an_inference_tensor_that_is_edited_within_the_models_forward():
     def stream(module, inputs, output):
         inputs[1][:, 0] += 1
@@ -140,23 +155,57 @@ def test_the_gradient_of_a_view_that_the_user_holds():
     assert_fused(program)
 
 
-def test_each_steps_own_view_may_retain_its_gradient():
-    def program(model):
-        encoded = source().requires_grad_()
-        views = [encoded[:] for _ in range(3)]
-        state = encoded.mean(1)
-        for view in views:
-            view.retain_grad()
-            state = model.step(state, view)
-        state.sum().backward()
-        return [view.grad for view in views]
+def viewing_steps(model, encoded, before=lambda view: None, after=lambda view: None):
+    state = encoded.mean(1)
+    for _ in range(5):
+        view = encoded[:]
+        before(view)
+        state = model.step(state, view)
+        after(view)
+    return state
 
-    assert_fused(program)
+
+def test_a_new_view_at_each_step_is_steady():
+    _, fast = assert_fused(lambda model: train(model, viewing_steps))
+    assert projections(lambda: viewing_steps(fast, source().requires_grad_())) == 1
+
+
+@pytest.mark.filterwarnings("ignore:accelerate fuses no attention")
+@pytest.mark.parametrize("when", ["before", "after"])
+@pytest.mark.parametrize("how", ["hook", "retain_grad", "autograd.grad"])
+def test_each_steps_own_view_gets_its_own_gradient(how, when):
+    def program(model):
+        def watch(view):
+            if how == "hook":
+                view.register_hook(lambda grad: grad * grad.abs().mean())
+            else:
+                views.append(view)
+            if how == "retain_grad":
+                view.retain_grad()
+
+        views = []
+        if how == "autograd.grad":
+            return torch.autograd.grad(viewing_steps(model, source().requires_grad_(), **{when: watch}).sum(), views)
+        return train(model, functools.partial(viewing_steps, **{when: watch})), [view.grad for view in views]
+
+    assert_alike(program, *assert_fused(lambda model: train(model, viewing_steps)))
+
+
+def test_a_hook_that_comes_too_late_for_a_view_is_an_error():
+    _, fast = assert_fused(lambda model: train(model, viewing_steps))
+    hooks = iter([None, None, torch.neg, None, None])
+    loss = viewing_steps(
+        fast, source().requires_grad_(), after=lambda view: (hook := next(hooks)) and view.register_hook(hook)
+    ).sum()
+    with pytest.raises(RuntimeError, match="Register the hook before the call"):
+        loss.backward()
+    drop_failed_backward()
 
 
 def test_a_batch_that_grows_or_moves():
     def run(model, encoded):
         picks = (slice(1), slice(2), slice(1, 3), slice(3), slice(0, 3, 2), (slice(3), slice(4)), slice(3))
+        picks = [pick for pick in picks for _ in range(2)]
         return [model.attention(encoded[pick].mean(1), encoded[pick]) for pick in picks]
 
     assert_fused(lambda model: train(model, run))
@@ -217,6 +266,154 @@ def test_no_batch_is_kept_alive(run, mode):
 
 @pytest.mark.filterwarnings("error")
 def test_a_device_without_kernels_only_hoists(monkeypatch):
-    monkeypatch.setattr(pays, "fuses_halves", lambda *_: False)
+    monkeypatch.setattr(pays, "has_kernels", lambda *_: False)
     _, fast = assert_fused(train, parts={"key projection"})
     assert projections(lambda: fast(source())) == 1
+
+
+@pytest.mark.parametrize("every", ["step", "loop"])
+@pytest.mark.parametrize("kind", [torch.clone, nn.Parameter])
+@pytest.mark.parametrize("name", ["weight", "bias"])
+@torch.no_grad()
+def test_the_key_layer_gets_new_weights_that_may_have_the_old_address(name, kind, every):
+    def program(model):
+        def draw():
+            shape = getattr(key, name).shape
+            delattr(key, name)
+            setattr(key, name, kind(torch.randn(shape, device=DEVICE)))
+
+        key, encoded, states = model.attention.key, source(), []
+        for _ in range(3):
+            draw()
+            states += from_outside(model, encoded, draw if every == "step" else lambda: None)
+        return states
+
+    plain, fast = named_twins()
+    assert_alike(program, plain, fast, ours=())
+    assert "weighted sum" in found_in(fast.attention)
+
+
+class GivenKeys(Attention):
+    def hidden(self, state, encoded):
+        return torch.tanh(encoded[..., :K] + self.query(state)[:, None])
+
+
+EDITS = {
+    "numpy": lambda encoded: np.negative(encoded.detach().numpy(), out=encoded.detach().numpy()),
+    "swapped rows": lambda encoded: encoded.data.copy_(encoded.data.roll(1, 1)),
+    "the last element": lambda encoded: encoded.data[-1, -1, K - 1].add_(50),
+}
+
+
+@on_a_cpu
+@pytest.mark.parametrize("length", [S, 1001], ids=["copied", "checksummed"])
+@pytest.mark.parametrize("edit", EDITS)
+@pytest.mark.parametrize("kind", [Attention, GivenKeys])
+def test_the_keys_are_edited_between_steps_as_old_pointer_networks_do(kind, edit, length):
+    def run(model, encoded):
+        return from_outside(model, encoded, lambda: EDITS[edit](encoded))
+
+    plain, fast = named_twins(Loop(kind()))
+    assert_alike(lambda model: trained(model, source(length=length).requires_grad_(), run=run), plain, fast)
+    assert "scores" in found_in(fast.attention)
+
+
+@on_a_cpu
+def test_weights_are_averaged_between_two_loops_of_one_forward():
+    class Twice(Loop):
+        def forward(self, encoded):
+            first = super().forward(encoded)
+            self.attention.key.weight.data.lerp_(self.attention.query.weight.data, 0.5)
+            return first, super().forward(encoded)
+
+    assert_fused(train, Twice())
+
+
+def test_a_buffer_is_refilled_between_batches_with_gradients_on():
+    def program(model):
+        encoded, results = source(), []
+        for _ in range(2):
+            encoded.data.normal_()
+            results.append(trained(model, encoded))
+        return results
+
+    assert_fused(program)
+
+
+@pytest.fixture
+def as_on_a_gpu(monkeypatch):
+    monkeypatch.setattr(edits, "is_checked_at_once", lambda tensor: False)
+
+
+def editing_the_third_step(model, encoded):
+    calls = iter(range(9))
+    with model.cell.register_forward_hook(lambda *_: (next(calls) == 2 and encoded.data.neg_(), None)[1]):
+        return model(encoded)
+
+
+@pytest.mark.parametrize(
+    "run",
+    [
+        editing_the_third_step,
+        torch.no_grad()(lambda model, encoded: from_outside(model, encoded, encoded.data.neg_, steps=2)),
+        lambda model, encoded: from_outside(model, encoded, encoded.data.sin_)[-1].sum().backward(),
+    ],
+    ids=["within the model", "outside, in inference", "outside, in training"],
+)
+def test_where_a_check_would_stall_an_edit_between_steps_is_an_error(run, as_on_a_gpu):
+    _, fast = assert_fused(train)
+    with pytest.raises(RuntimeError, match=r"Attention\.forward share was edited between two of them, through \.data"):
+        run(fast, source())
+        source().sum().item()  # so that a GPU has answered
+        fast(source())
+    train(fast)
+
+
+def test_where_a_check_would_stall_nan_and_edits_between_loops_are_no_error(as_on_a_gpu):
+    def program(model):
+        encoded = source()
+        encoded[0] = torch.nan
+        first = model(encoded)
+        encoded.data[1:].normal_()
+        return first[:, 1:], model(encoded)[:, 1:], model(source())
+
+    assert_fused(program)
+
+
+def test_time_first_keys_are_edited_in_place_between_steps():
+    @torch.no_grad()
+    def program(model):
+        encoded = torch.randn(S, B, E, device=DEVICE)
+        return [from_outside(model, encoded.mul_(0.9).transpose(0, 1), steps=3) for _ in range(2)]
+
+    assert_fused(program)
+
+
+def test_a_gradient_penaltys_backward_after_the_losss():
+    def program(model):
+        model.zero_grad()
+        encoded = source().requires_grad_()
+        loss = loss_of(model(encoded))
+        (grad,) = torch.autograd.grad(loss, encoded, create_graph=True)
+        loss.backward(retain_graph=True)
+        grad.square().sum().backward()
+        return encoded.grad, [parameter.grad for parameter in model.parameters()]
+
+    assert_fused(program, atol=1e-3, rtol=1e-3)
+
+
+def test_a_parameters_hook_runs_once_on_its_whole_gradient():
+    def program(model):
+        seen = []
+        with model.attention.key.weight.register_hook(lambda grad: seen.append(grad.clone()) or grad.square()):
+            return train(model), seen
+
+    assert_fused(program)
+
+
+def test_other_work_on_steady_tensors_is_done_once_too():
+    def scores(self, state, encoded):
+        return (torch.tanh(self.key(encoded)) * self.query(state)[:, None]).sum(2)
+
+    _, fast = assert_fused(train, loop_with(scores=scores))
+    assert count_ops(lambda: fast(source()), "tanh", (B, S, K)) == 1

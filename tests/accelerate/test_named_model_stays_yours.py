@@ -2,24 +2,43 @@
 
 import copy
 import functools
+import gc
 import inspect
 import pickle
 import random
 import sys
+import warnings
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 import torch
-from named import ALL_PARTS, Attention, E, K, Loop, assert_fused, loop_with, named_twins, source, train
+from named import (
+    ALL_PARTS,
+    Attention,
+    E,
+    Loop,
+    T,
+    assert_fused,
+    assert_own_code,
+    assert_refused,
+    calls_of,
+    loop_with,
+    named_twins,
+    projections,
+    source,
+    train,
+)
 from torch import distributed, nn
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
-from twins import NAMED, assert_alike, loss_of, our_calls, trained
+from twins import NAMED, assert_alike, loss_of, our_calls
 
 from attn_seq2seq import accelerate, restore
 from attn_seq2seq.swaps.rewrite import found_in
+from attn_seq2seq.swaps.rewrite import named as named_step
 from machine import DEVICE, HAS_GPU, Ops
 
 # The names.
@@ -39,7 +58,9 @@ def test_the_outer_name_wins_even_if_it_comes_later():
     plain, fast = named_twins()
     accelerate(fast, attention="", backend=NAMED)
     assert_alike(train, plain, fast)
-    assert found_in(fast) == ALL_PARTS and not found_in(fast.attention)
+    with calls_of(fast.attention) as calls:
+        assert_alike(train, plain, fast)
+    assert found_in(fast) == ALL_PARTS and not calls
 
 
 def test_an_unknown_name_shows_the_nearest_and_changes_nothing():
@@ -65,10 +86,9 @@ def with_its_own_forward():
         (with_its_own_forward, "set on the instance"),
         (lambda: nn.ModuleList([Attention()]), "name the modules in it"),
         (lambda: torch.fx.symbolic_trace(nn.Sequential(nn.Tanh())), "own way to be pickled"),
-        (lambda: nn.Sequential(nn.TransformerEncoderLayer(4, 2, 4)), "Transformer layers"),
     ],
 )
-def test_a_module_that_cannot_be_watched(make, reason):
+def test_a_module_that_cannot_be_named(make, reason):
     model = Loop(make())
     with pytest.warns(UserWarning, match=f"no attention in attention: .*{reason}") as caught:
         assert accelerate(model, layers=False, attention="attention") == {}
@@ -102,7 +122,50 @@ def numpy_noise(self, scores):
 
 
 def sampled(self, scores):
-    return (scores * random.sample(range(9), 1)[0] * self.generator.random()).softmax(1)
+    return (scores * random.sample([1, 2, 3, 4], 1)[0]).softmax(1)
+
+
+def with_a_generator(self, scores):
+    return (scores * self.generator.random()).softmax(1)
+
+
+def with_pythons_random(self, scores):
+    return (scores * random.random() / np.sqrt(scores.size(0))).softmax(1)
+
+
+def with_a_counter(self, scores):
+    self.count += 1
+    return nn.functional.dropout(scores / self.count, 0.3).softmax(1)
+
+
+def with_an_item(self, scores):
+    self.largest = scores.max().item()
+    return (scores * self.largest).softmax(1)
+
+
+def with_its_own_modes(self, scores):
+    with torch.no_grad(), torch.autocast(DEVICE.type, torch.bfloat16):
+        shift = scores @ scores.T
+    return (scores * shift[:, :1]).softmax(1)
+
+
+def with_a_transform(self, scores):
+    return torch.func.vmap(lambda row: row.softmax(0))(scores) * torch.func.grad(lambda x: x.sin().sum())(scores)
+
+
+def with_a_warning(self, scores):
+    warnings.warn("the user's own", DeprecationWarning, stacklevel=1)
+    return scores.softmax(1)
+
+
+def with_retain_grad(self, scores):
+    scores.retain_grad()
+    return scores.softmax(1)
+
+
+def with_new_data(self, scores):
+    scores.data = scores.data * 2
+    return scores.softmax(1)
 
 
 def with_a_handler(self, scores):
@@ -144,31 +207,99 @@ def with_compiled_code(self, scores):
     return torch.compile(lambda given: given.softmax(1), backend="eager", fullgraph=True)(scores)
 
 
-@pytest.mark.filterwarnings("error::UserWarning:attn_seq2seq")
-@pytest.mark.parametrize(
-    "weights",
-    [
-        numpy_noise,
-        sampled,
-        with_a_handler,
-        asks_whether_it_is_compiled,
-        with_state,
-        with_a_checkpoint,
-        with_a_tensor_hook,
-        with_a_lazy_layer,
-        with_a_branch_on_values,
-        with_compiled_code,
-    ],
-)
-def test_python_runs_as_it_was_written(weights):
-    def program(model):
-        random.seed(0), np.random.seed(0)
-        return train(model), random.random(), np.random.rand(), model.attention.history
-
+def with_python(weights):
     model = loop_with(weights=weights)
     model.attention.generator, model.attention.history, model.attention.count = random.Random(1), [], 0
     model.attention.lazy = nn.LazyLinear(7)
-    assert_fused(program, model)
+    return model
+
+
+def train_with_python(model):
+    random.seed(0), np.random.seed(0)
+    return train(model), random.random(), np.random.rand(), model.attention.history, model.attention.count
+
+
+@pytest.mark.filterwarnings("error::UserWarning:attn_seq2seq")
+@pytest.mark.parametrize(
+    "weights",
+    [with_pythons_random, with_a_counter, with_an_item, with_its_own_modes, with_a_lazy_layer, with_compiled_code],
+)
+def test_python_that_a_trace_keeps(weights):
+    plain, fast = assert_fused(train_with_python, with_python(weights))
+    with calls_of(fast.attention) as calls:
+        assert_alike(train_with_python, plain, fast)
+    assert calls == {"traced": T}
+
+
+@pytest.mark.parametrize(
+    ("weights", "reason"),
+    [
+        (numpy_noise, "NumPy's random"),
+        (sampled, "random"),
+        (with_a_generator, "random.Random"),
+        (with_a_handler, ""),
+        (asks_whether_it_is_compiled, "is_compiling"),
+        (with_a_checkpoint, "checkpoint"),
+        (with_a_tensor_hook, ""),
+        (with_a_transform, ""),
+        (with_a_branch_on_values, "test_named_model_stays_yours.py:"),
+        (with_a_warning, "cannot be traced whole"),
+        (with_retain_grad, "cannot be traced whole"),
+        (with_new_data, ""),
+    ],
+)
+def test_python_that_a_trace_would_change_runs_as_written_and_the_other_methods_keep_their_gain(weights, reason, capfd):
+    fast, _ = assert_refused(reason, train_with_python, with_python(weights))
+    assert found_in(fast.attention) == {"scores", "key projection"}
+    assert capfd.readouterr() == ("", "")
+
+
+def test_a_handler_that_only_a_value_reaches():
+    def weights(self, scores):
+        try:
+            return scores.softmax(1) * torch.linalg.cholesky(scores.sum().view(1, 1))
+        except RuntimeError:
+            return scores.softmax(1)
+
+    assert_refused("except clause", train, loop_with(weights=weights))
+
+
+def test_a_step_that_will_not_settle(monkeypatch):
+    monkeypatch.setattr(named_step, "_MOST_TRACES", 2)
+    assert_refused("it has needed 2 traces, the last because of ", train_with_python, with_python(with_state))
+
+
+def test_a_failed_assert_is_an_assertion_error_and_leaves_the_modes_as_they_were():
+    def weights(self, scores):
+        with torch.no_grad(), torch.autocast(DEVICE.type, torch.bfloat16):
+            check_finite(scores)  # noqa: F821
+        return scores.softmax(1)
+
+    plain, fast = assert_fused(train, loop_with(weights=weights))
+    if DEVICE.type == "cpu":  # on a GPU a failure ends the context
+        with calls_of(fast.attention) as calls, pytest.raises(AssertionError, match="it is not finite"):
+            fast(source().requires_grad_() * torch.nan)
+        assert torch.is_grad_enabled() and not torch.is_autocast_enabled("cpu") and not calls
+    assert_alike(train, plain, fast)
+    assert copy.deepcopy(fast)
+
+
+# Pytest would rewrite an `assert` that is written here.
+exec("def check_finite(x):\n    assert x.isfinite().all(), 'it is not finite'", globals())
+
+
+def test_an_error_in_a_traced_call_is_not_retried():
+    def forward(self, state, encoded):
+        self.total.add_(1)
+        return Attention.forward(self, state, encoded)[self.rows]
+
+    _, fast = named_twins(loop_with(forward=forward), backend="eager", layers=False)
+    fast.cpu().attention.total, fast.attention.rows = torch.zeros(()), torch.arange(3)
+    fast(source().cpu())
+    fast.attention.rows += 9
+    with pytest.raises(IndexError):
+        fast(source().cpu())
+    assert fast.attention.total == T + 1 and found_in(fast.attention) == ALL_PARTS
 
 
 def test_an_error_is_not_retried_and_leaves_no_mode_behind():
@@ -187,22 +318,101 @@ def test_a_debugger_sees_the_modules_lines():
         seen.add(frame.f_code)
 
     seen = set()
-    _, fast = named_twins()
+    plain, fast = assert_fused(train)
     before = sys.gettrace()
     sys.settrace(trace)
     try:
         fast(source())
+        assert Attention.hidden.__code__ in seen
+        assert_own_code("debugger", train, plain, fast)
     finally:
         sys.settrace(before)
-    assert Attention.hidden.__code__ in seen and found_in(fast.attention) == ALL_PARTS
 
 
-def test_a_function_that_is_patched_later(monkeypatch):
-    plain, fast = assert_fused(train)
-    monkeypatch.setattr(
-        Attention, "forward", lambda self, state, encoded: encoded.mean(1) * self.scores(state, encoded).sum()
-    )
+def halving(function):
+    return functools.wraps(function)(lambda *args, **kwargs: function(*args, **kwargs) / 2)
+
+
+@pytest.mark.parametrize("layers", [True, False])
+@pytest.mark.parametrize(
+    ("owner", "name"),
+    [(Attention, "forward"), (Attention, "hidden"), (nn.Linear, "forward"), (nn.functional, "linear"), (torch, "tanh")],
+)
+def test_a_function_that_is_patched_after_the_trace(owner, name, layers, monkeypatch):
+    plain, fast = named_twins(layers=layers)
+    assert_alike(train, plain, fast, ours=())
+    assert found_in(fast.attention) == ALL_PARTS
+    with monkeypatch.context() as patch:
+        patch.setattr(owner, name, halving(getattr(owner, name)))
+        assert_alike(train, plain, fast, ours=())
+    assert_alike(train, plain, fast, ours=())
+
+
+@pytest.mark.filterwarnings("ignore:accelerate ")
+def test_a_method_that_is_patched_on_an_instance_or_on_tensors_after_the_trace(monkeypatch):
+    plain, fast = assert_fused(torch.no_grad()(lambda model: model(source())))
+    train(fast)
+    for model in (plain, fast):
+        model.attention.query.forward = halving(model.attention.query.forward)
     assert_alike(train, plain, fast)
+    monkeypatch.setattr(torch.Tensor, "sum", halving(torch.Tensor.sum))
+    assert_alike(torch.no_grad()(lambda model: model(source())), plain, fast)
+
+
+def test_the_users_own_compile_and_its_settings_are_untouched():
+    from torch import _dynamo
+
+    graphs, settings = [], _dynamo.config.get_config_copy()
+    _, fast = assert_fused(train, loop_with())
+    assert _dynamo.config.get_config_copy() == settings and torch.backends.mkldnn.enabled
+    assert not _dynamo.eval_frame._debug_get_cache_entry_list(Attention.forward.__code__)
+    torch.compile(fast.attention, backend=lambda graph, _: graphs.append(graph) or graph)(source()[:, 0], source())
+    assert len(graphs) == 1
+    torch.compiler.reset()
+
+
+@pytest.mark.parametrize("how", ["setting", "environment"])
+def test_dynamo_is_disabled(how, monkeypatch):
+    from torch import _dynamo
+
+    plain, fast = named_twins(loop_with())
+    fast(source(), 1)
+    if how == "environment":
+        monkeypatch.setenv("TORCHDYNAMO_DISABLE", "1")
+    with _dynamo.config.patch(disable=how == "setting"):
+        assert_own_code("Dynamo is disabled", train, plain, fast)
+
+
+@pytest.mark.filterwarnings("error")
+def test_the_profiler_with_shapes():
+    plain, fast = named_twins(loop_with())
+    with torch.profiler.profile(record_shapes=True):
+        assert_alike(train, plain, fast)
+    assert found_in(fast.attention) == ALL_PARTS
+
+
+def test_a_transformer_encoder_keeps_its_fast_path():
+    def forward(self, state, encoded):
+        padding = (torch.arange(encoded.shape[1], device=DEVICE) > 4).expand(len(encoded), -1)
+        return Attention.forward(self, state, self.encoder(encoded, src_key_padding_mask=padding))
+
+    model = loop_with(forward=forward)
+    model.attention.encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(E, 2, 4, batch_first=True), 1)
+    assert_refused("", torch.no_grad()(lambda model: model(source())), model.eval())
+
+
+def test_a_failed_trace_keeps_no_batch():
+    _, fast = named_twins(loop_with(weights=with_a_branch_on_values))
+    gc.disable()
+    try:
+        encoded = source()
+        alive = weakref.ref(encoded.untyped_storage())
+        with pytest.warns(UserWarning, match="own code"):
+            fast(encoded, 2)
+        del encoded
+        assert alive() is None
+    finally:
+        gc.enable()
 
 
 def test_the_process_is_left_as_it_was():
@@ -219,6 +429,7 @@ def test_the_process_is_left_as_it_was():
 # Hooks.
 
 
+@pytest.mark.filterwarnings("ignore:accelerate ")
 @pytest.mark.parametrize("layer", ["key", "query", "energy"])
 def test_hooks_that_are_added_later_see_every_call(layer):
     def program(model):
@@ -239,7 +450,38 @@ def test_global_hooks_see_the_children():
         with nn.modules.module.register_module_forward_hook(lambda _, inputs, output: seen.append(output.sum())):
             return train(model), seen
 
-    assert_alike(program, *assert_fused(train))
+    assert_own_code("a global hook", program, *assert_fused(train))
+
+
+def test_a_hook_on_the_projected_keys_that_changes_the_gradient():
+    def hidden(self, state, encoded):
+        keys = self.key(encoded)
+        keys.register_hook(torch.sign)
+        return torch.tanh(keys + self.query(state)[:, None])
+
+    assert_refused("", train, loop_with(hidden=hidden))
+
+
+@pytest.mark.parametrize("how", ["kept by a hook", "cached"])
+def test_the_gradient_of_the_key_layers_output(how):
+    def hidden(self, state, encoded):
+        if self.keys is None or how != "cached":
+            self.keys = self.key(encoded)
+        return torch.tanh(self.keys + self.query(state)[:, None])
+
+    def program(model):
+        model.attention.keys = None
+        outputs = model(source())
+        return torch.autograd.grad(
+            loss_of(outputs), model.attention.keys if how == "cached" else model.attention.key.last
+        )
+
+    model = loop_with(hidden=hidden)
+    model.attention.key.register_forward_hook(lambda layer, _, output: setattr(layer, "last", output))
+    plain, fast = named_twins(model)
+    for _ in range(3):
+        assert_alike(program, plain, fast)
+    assert "weighted sum" in found_in(fast.attention)
 
 
 def test_the_gradient_of_the_weights_is_whole():
@@ -308,12 +550,21 @@ def test_under_a_tracer_or_a_checkpoint_its_own_code_runs(name):
 
 
 @pytest.mark.parametrize(
-    "context",
-    [Ops, lambda: torch.device(DEVICE), lambda: torch.compiler.set_stance("fail_on_recompile")],
-    ids=["dispatch mode", "default device", "stance"],
+    ("context", "reason"),
+    [(Ops, "dispatch mode"), (lambda: torch.compiler.set_stance("fail_on_recompile"), "set_stance")],
+    ids=["dispatch mode", "stance"],
 )
-def test_modes_that_are_no_obstacle(context):
-    assert_fused(lambda model: train(model, lambda model, encoded: _under(context(), model, encoded)))
+def test_under_a_dispatch_mode_or_a_stance_its_own_code_runs(context, reason):
+    assert_own_code(reason, lambda model: train(model, lambda own, x: _under(context(), own, x)), *assert_fused(train))
+
+
+def test_a_default_device_keeps_the_gain():
+    torch.set_default_device(DEVICE)
+    try:
+        _, fast = assert_fused(train)
+        assert projections(lambda: fast(source())) == 1
+    finally:
+        torch.set_default_device(None)
 
 
 def test_reentrant_checkpointing():
@@ -328,25 +579,9 @@ def test_a_recurrent_layer_inside_the_named_module():
     step = Step()
     step.gru = nn.GRU(E, E)
     _, fast = assert_fused(train, Loop(step))
-    with our_calls() as counts:
-        fast.attention(source()[:, 0], source())
-    assert counts["cell"] == 1
-
-
-def test_a_named_module_that_holds_the_whole_loop():
-    class Whole(Loop):
-        def forward(self, tokens):
-            return super().forward(self.embedding(tokens), steps=5)
-
-    model = Whole()
-    model.embedding = nn.Embedding(9, E)
-    plain, fast = named_twins(model, "")
-    for _ in range(2):
-        with Ops() as ops:
-            fast(torch.randint(9, (3, 7), device=DEVICE))
-        assert list(zip(ops.names, ops.sizes, strict=True)).count(("addmm", 3 * 7 * K)) == 1
-        assert_alike(lambda model: trained(model, torch.randint(9, (3, 7), device=DEVICE)), plain, fast)
-    assert found_in(fast) == ALL_PARTS
+    with our_calls() as counts, calls_of(fast.attention) as calls:
+        train(fast)
+    assert counts["cell"] == 2 * T and calls == {"traced": T}
 
 
 def test_several_threads_share_a_model():

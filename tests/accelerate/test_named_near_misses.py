@@ -1,15 +1,31 @@
-"""What only looks like attention is left alone, and whatever is put off is there when it is needed."""
+"""What only looks like attention is left alone, and whatever a kernel could skip is there when it is needed."""
 
-import sys
-
+import numpy as np
 import pytest
 import torch
-from named import ALL_PARTS, Attention, B, E, K, S, T, assert_fused, loop_with, named_twins, source, train
+from named import (
+    ALL_PARTS,
+    Attention,
+    B,
+    E,
+    K,
+    Loop,
+    S,
+    T,
+    assert_fused,
+    assert_refused,
+    calls_of,
+    count_ops,
+    loop_with,
+    named_twins,
+    source,
+    train,
+)
 from torch import nn
 from twins import assert_alike
 
 from attn_seq2seq.swaps.rewrite import found_in
-from machine import DEVICE, Ops
+from machine import DEVICE
 
 ALL_BUT_SCORES = ALL_PARTS - {"scores"}
 
@@ -92,19 +108,11 @@ def test_a_tensor_that_is_kept_is_an_ordinary_one():
 
 
 def additive_steps(model):
-    with Ops() as ops:
-        model(source())
-    return T - list(zip(ops.names, ops.sizes, strict=True)).count(("tanh", B * S * K))
+    return T - count_ops(lambda: model(source()), "tanh", (B, S, K))
 
 
-def test_a_frame_that_outlives_one_call_costs_only_that_call():
-    def scores(self, state, encoded):
-        hidden = self.hidden(state, encoded)
-        self.frames = getattr(self, "frames", [sys._getframe()])
-        return self.energy(hidden).squeeze(2)
-
-    _, fast = assert_fused(train, loop_with(scores=scores))
-    assert additive_steps(fast) == T
+def test_a_plain_score_writes_no_hidden_layer():
+    assert additive_steps(assert_fused(train)[1]) == T
 
 
 @pytest.mark.parametrize("change", [torch.sin, lambda encoded: encoded.mul_(0.9)], ids=["anew", "in place"])
@@ -118,7 +126,9 @@ def test_keys_that_change_at_each_step(change):
             states.append(model.step(states[-1], encoded))
         return states
 
-    with pytest.warns(UserWarning, match="no attention in Attention: its keys or values change") as caught:
+    with pytest.warns(
+        UserWarning, match=r"no attention in Attention.forward: its keys or values change.*named.py:\d+"
+    ) as caught:
         assert_fused(program, parts=())
     assert len(caught) == 1
 
@@ -126,9 +136,9 @@ def test_keys_that_change_at_each_step(change):
 def test_a_module_that_showed_nothing_is_looked_at_again():
     plain, fast = named_twins()
     with pytest.warns(UserWarning, match="change at every call"):
-        for _ in range(3):
+        for _ in range(4):
             fast(source(), 1)
-    assert_alike(lambda model: model(source(), 40), plain, fast)
+    assert_alike(lambda model: model(source()), plain, fast)
     assert found_in(fast.attention) == ALL_PARTS
 
 
@@ -137,7 +147,7 @@ def test_a_module_that_showed_nothing_is_looked_at_again():
     [
         (lambda self, state, encoded: state[:, :1] + encoded.amax(2), "no score or weighted sum"),
         (with_dropout, "goes into dropout"),
-        (second_use_after, "also goes into mean"),
+        (second_use_after, "goes into both linear and mean"),
     ],
 )
 def test_one_warning_says_why_and_nothing_else_is_printed(scores, reason, capfd):
@@ -231,7 +241,7 @@ def made_without_gradients(self, state, encoded):
         made_without_gradients,
     ],
 )
-def test_edits_and_modes_while_a_result_is_put_off(hidden):
+def test_edits_and_modes_between_the_parts_of_a_score(hidden):
     assert_fused(train, loop_with(hidden=hidden, hidden_with_gradients=Attention.hidden), ALL_BUT_SCORES)
 
 
@@ -272,43 +282,124 @@ class DoubledInPlace(torch.autograd.Function):
     backward = staticmethod(lambda ctx, grad: 2 * grad)
 
 
-def unseen_sine(x):
-    with torch._C.DisableTorchFunction():  # as TorchScript and C++ extensions are
-        return x.sin()
-
-
-@pytest.mark.parametrize("function", [Reversed.apply, Cubed.apply, DoubledInPlace.apply, unseen_sine])
+@pytest.mark.parametrize("function", [Reversed.apply, Cubed.apply, DoubledInPlace.apply])
 @pytest.mark.parametrize("place", ["keys", "sum"])
-def test_code_that_no_function_mode_sees(function, place):
+def test_a_custom_function_in_the_score(function, place):
     def hidden(self, state, encoded):
         if place == "keys":
             return (function(self.key(encoded)) + self.query(state)[:, None]).tanh()
         return function(total(self, state, encoded)).tanh()
 
-    plain, fast = named_twins(loop_with(hidden=hidden))
+    assert_refused("test_named_near_misses.py:", train, loop_with(hidden=hidden))
+
+
+@torch.library.custom_op("tests::halve_", mutates_args=["tensor"])
+def halve_(tensor: torch.Tensor) -> None:
+    tensor.mul_(0.5)
+
+
+EDITS = {
+    "aten": lambda query: torch.ops.aten.mul_(query, 3),
+    "custom operator": halve_,
+    "out": lambda query: torch.sin(query, out=query),
+    "foreach": lambda query: torch._foreach_mul_([query], 3),
+    "inplace=True": lambda query: nn.functional.hardtanh(query, -0.1, 0.1, True),
+    "a shape": lambda query: query.t_().mul_(2),
+    "numpy": lambda query: np.copyto(query.numpy(), 1),
+}
+
+
+@pytest.mark.filterwarnings("ignore:accelerate ")
+@pytest.mark.parametrize("edit", [name for name in EDITS if DEVICE.type == "cpu" or name != "numpy"])
+@torch.no_grad()
+def test_an_input_of_the_score_is_edited_after_its_use(edit):
+    def scores(self, state, encoded):
+        query = self.query(state)
+        before = (self.key(encoded) + query[:, None]).tanh()
+        EDITS[edit](query)
+        return self.energy(before).squeeze(2) * query.mean()
+
+    plain, fast = named_twins(loop_with(scores=scores))
+    assert_alike(lambda model: model(source()), plain, fast, ours=())
+    assert edit == "numpy" or found_in(fast.attention) == ALL_BUT_SCORES
+
+
+@pytest.mark.filterwarnings("ignore:accelerate fuses no attention")
+@pytest.mark.parametrize("where", ["first", "between", "last"])
+def test_the_keys_are_edited_through_data_inside_the_step(where):
+    def forward(self, state, encoded):
+        def edit(here):
+            if here == where:
+                encoded.data[:, 0] *= 0.5
+
+        edit("first")
+        weights = self.weights(self.scores(state, encoded))
+        edit("between")
+        context = (weights[..., None] * encoded).sum(1)
+        edit("last")
+        return context
+
+    plain, fast = named_twins(loop_with(forward=forward))
+    assert_alike(train, plain, fast)
+    with calls_of(fast.attention) as calls:
+        assert_alike(train, plain, fast)
+    assert calls == {"traced": T}
+
+
+def test_the_step_edits_an_input_that_later_shares_its_memory_with_the_keys():
+    class Editing(Attention):
+        def forward(self, state, encoded, scratch):
+            scratch.mul_(0.5)
+            return super().forward(state, encoded)
+
+    @torch.no_grad()
+    def program(model):
+        encoded, state = source(), source()[:, 0]
+        apart = [model.attention(state, encoded, source()) for _ in range(4)]
+        return apart, [model.attention(state, encoded, encoded.detach()) for _ in range(3)]
+
+    assert_fused(program, Loop(Editing()))
+
+
+def test_results_have_torchs_strides_and_are_no_views():
+    def forward(self, state, encoded):
+        scores = nn.functional.dropout(torch.einsum("bse,be->sb", encoded, state), 0.3)
+        return torch.bmm(scores.softmax(0).T[:, None], encoded)
+
+    def program(model):
+        encoded = source().requires_grad_()
+        results = [model.attention(source()[:, 0], encoded) for _ in range(T)]
+        return [result.detach_() for result in results]
+
+    assert_fused(program, loop_with(forward=forward), ALL_PARTS - {"key projection"})
+
+
+ESCAPES = {
+    "dlpack": lambda hidden: torch.from_dlpack(torch.utils.dlpack.to_dlpack(hidden.detach())).mean(),
+    "address": lambda hidden: bool(hidden.data_ptr()) * 2,
+    "attribute": lambda hidden: (setattr(hidden, "note", 3), hidden.note)[1],
+    "as_subclass": lambda hidden: hidden.as_subclass(torch.Tensor).mean(),
+    "type": lambda hidden: 2 if type(hidden) is torch.Tensor else 3,
+}
+
+
+@pytest.mark.filterwarnings("ignore:accelerate ")
+@pytest.mark.parametrize("escape", ESCAPES)
+def test_the_hidden_layer_is_an_ordinary_tensor(escape):
+    def scores(self, state, encoded):
+        hidden = self.hidden(state, encoded)
+        return self.energy(hidden).squeeze(2) * ESCAPES[escape](hidden)
+
+    plain, fast = named_twins(loop_with(scores=scores))
     for _ in range(2):
         assert_alike(train, plain, fast)
-    assert "weighted sum" in found_in(fast.attention)
-
-
-def test_an_edit_that_no_function_mode_sees_is_an_error():
-    def hidden(self, state, encoded):
-        query = self.query(state)
-        put_off = self.key(encoded) + query[:, None].clone()
-        with torch._C.DisableTorchFunction():
-            encoded.mul_(2)
-        return put_off.tanh()
-
-    _, fast = named_twins(loop_with(hidden=hidden))
-    with pytest.raises(RuntimeError, match=r"edited in place.*do not name this module"):
-        fast(source())
 
 
 def test_a_view_from_a_custom_function_is_not_looked_through():
     def run(model, encoded):
         states = [encoded.mean(1)]
-        for step in range(4):
-            states.append(model.step(states[-1], Reversed.apply(encoded)[:] if step % 2 else encoded[:]))
+        for step in range(9):
+            states.append(model.step(states[-1], Reversed.apply(encoded)[:] if step % 3 == 2 else encoded[:]))
         return states
 
     assert_fused(lambda model: train(model, run))

@@ -1,24 +1,30 @@
 """Attention as public classes spell it: the same results, and by count, nothing of the keys' size at each step."""
 
 import functools
+import math
+import random
 
 import pytest
 import torch
-from named import named_twins
+from named import counting_traces, found_by_name, named_twins, profiled
 from public_styles import PUBLIC_STYLES
 from twins import NAMED, assert_alike, loss_of, trained
 
 from attn_seq2seq.ops.attention import eager_additive
-from attn_seq2seq.swaps.rewrite import found_in
-from benchmarks.styles import KEY_PROJECTION, SCORES, STYLES, WEIGHTED_SUM
-from machine import DEVICE, HAS_GPU, Ops
+from benchmarks.styles import ALL_STYLES, KEY_PROJECTION, SCORES, STYLES, WEIGHTED_SUM
+from machine import DEVICE, HAS_GPU
 
 EVERY = {
     name: functools.partial(build, batch=3, source=7, steps=4, width=16, encoder_width=24, words=11)
-    for name, build in STYLES.items()
+    for name, build in ALL_STYLES.items()
 } | PUBLIC_STYLES
 FUSED = [name for name in EVERY if name != "opennmt_coverage"]  # its keys change at every step
 POSITIONS_LIE_DENSE = ("show_attend_read", "pointer")  # so their sum is a dot score over the channels
+
+
+def quick_for(quick, names):
+    """The other names are slow."""
+    return [pytest.param(name, marks=[] if name in quick else [pytest.mark.slow]) for name in sorted(names)]
 
 
 def build(name, backend=NAMED, **sizes):
@@ -41,18 +47,25 @@ def inference(style, mode):
 
 def assert_all_is_found(name, style, fast):
     wanted = style.parts - {WEIGHTED_SUM} if name in POSITIONS_LIE_DENSE else style.parts
-    assert found_in(fast.get_submodule(style.attention)) == wanted
+    assert found_by_name(fast, style.attention) == wanted
 
 
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("name", FUSED)
 def test_training_then_inference(name):
     style, plain, fast = build(name)
-    for program in (training(style), training(style), inference(style, torch.no_grad)):
+    for program in [training(style)] * 2 + [inference(style, torch.no_grad)] * 2:
         assert_alike(program, plain, fast, atol=1e-4)
     assert_all_is_found(name, style, fast)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("name", FUSED)
+def test_inference_mode(name):
     style, plain, fast = build(name)
-    assert_alike(inference(style, torch.inference_mode), plain, fast)
+    for _ in range(2):
+        assert_alike(inference(style, torch.inference_mode), plain, fast, ours=())
     assert_all_is_found(name, style, fast)
 
 
@@ -63,6 +76,8 @@ def test_on_every_backend(backend, name):
     assert_all_is_found(name, style, fast)
 
 
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:accelerate runs the own code")  # a list of lengths needs a trace for each batch
 @pytest.mark.parametrize("name", FUSED)
 def test_sizes_that_change_and_sizes_that_coincide(name):
     _, plain, fast = build(name)
@@ -71,7 +86,9 @@ def test_sizes_that_change_and_sizes_that_coincide(name):
         assert_alike(training(style), plain, fast, atol=5e-4)
 
 
-@pytest.mark.parametrize("name", [name for name in STYLES if name != "pointer_generator"])  # it mixes dtypes itself
+@pytest.mark.parametrize(
+    "name", quick_for(["text_recognition", "fairseq"], STYLES.keys() - {"pointer_generator"})
+)  # it mixes dtypes itself
 def test_autocast_keeps_the_dtypes(name):
     style, plain, fast = build(name)
     style = style._replace(run=torch.autocast(DEVICE.type, torch.bfloat16)(style.run))
@@ -80,45 +97,77 @@ def test_autocast_keeps_the_dtypes(name):
 
 
 def large_writes(name, steps, mode):
-    """In a second loop, of the untouched and the accelerated model: the ops that write as much as a source has."""
+    """After a warm-up, for the untouched and the accelerated model: the tensors that are as large as the source."""
+
+    def run(model):
+        encoded = style.inputs[0].clone().requires_grad_(torch.is_grad_enabled())
+        outputs = style.run(model, encoded, *style.inputs[1:])
+        if torch.is_grad_enabled():
+            loss_of(outputs).backward()
+
     style, *models = build(name, source=1009, steps=steps)
     counts = []
-    for model in models:
-        for _ in range(2):
-            with mode(), Ops() as ops:
-                encoded = style.inputs[0].clone().requires_grad_(torch.is_grad_enabled())
-                outputs = style.run(model, encoded, *style.inputs[1:])
-                if torch.is_grad_enabled():
-                    loss_of(outputs).backward()
-        counts.append(sum(size % 1009 == 0 and size >= 2 * 1009 * 16 for size in ops.sizes))
+    with mode():
+        for model in models:
+            run(model), run(model)
+            sizes = [event.nbytes() for event in profiled(functools.partial(run, model)) if event.name() == "[memory]"]
+            counts.append(sum(size >= 2 * 1009 * 16 * 4 and (HAS_GPU or size % 1009 == 0) for size in sizes))
     return counts
 
 
-# The sum of some lies outside the named module, and GNMT makes a new vector at each step, which cannot wait.
-WHOLE = [name for name in FUSED if EVERY[name]().parts >= {SCORES, WEIGHTED_SUM} and name != "gnmt"]
+# The sum of some lies outside the named module. The forecaster's length is fixed, and the synthesiser has wide features.
+WHOLE = [name for name in FUSED if EVERY[name]().parts >= {SCORES, WEIGHTED_SUM}]
 
 
-@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
-@pytest.mark.parametrize("name", WHOLE)
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad])
+@pytest.mark.parametrize("name", [name for name in WHOLE if name not in ("forecasting", "synthesis")])
 def test_nothing_of_the_keys_size_is_written_at_each_step(name, mode, monkeypatch):
     monkeypatch.setattr(eager_additive, "_CPU_BLOCK_ELEMENTS", 3000)  # or a block of hidden units has that size
     (plain_few, few), (plain_many, many) = (large_writes(name, steps, mode) for steps in (3, 5))
     assert few == many
-    assert plain_few < plain_many or mode is torch.inference_mode
+    assert plain_few < plain_many or mode is torch.no_grad
 
 
-@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize(
+    "mode", [torch.enable_grad, torch.no_grad, pytest.param(torch.inference_mode, marks=pytest.mark.slow)]
+)
 @pytest.mark.parametrize("name", [name for name in FUSED if KEY_PROJECTION in EVERY[name]().parts])
 def test_the_keys_are_projected_once(name, mode):
     def projections(steps):
         style, _, fast = build(name, source=1009, steps=steps)
-        with Ops() as ops:
-            inference(style, mode)(fast)
-        pairs = zip(ops.names, ops.sizes, strict=True)
-        is_a_layer = ("mm", "addmm", "linear", "convolution", "conv1d", "conv2d", "matmul", "einsum")
-        return sum(name in is_a_layer and size % 1009 == 0 and size >= 2 * 1009 * 16 for name, size in pairs)
+        run = functools.partial(inference(style, mode), fast)
+        run(), run()
+        products = [
+            event
+            for event in profiled(run)
+            if event.name() in ("aten::mm", "aten::addmm", "aten::bmm" * (name == "einsum"), "aten::convolution")
+        ]
+        sizes = [max(map(math.prod, event.shapes())) for event in products]
+        return sum(size % 1009 == 0 and size >= 2 * 1009 * 16 for size in sizes)
 
-    assert projections(2) == projections(5) > 0
+    assert projections(3) == projections(5) > 0
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("name", [name for name in ALL_STYLES if name != "forecasting"])
+def test_batches_whose_sizes_all_change_need_few_traces(name):
+    choices = random.Random(0)
+    with counting_traces() as traces:
+        _, _, fast = build(name)
+        for program in (training, functools.partial(inference, mode=torch.no_grad)):
+            traces.clear()
+            for _ in range(200):
+                sizes = {
+                    "batch": choices.randint(2, 9),
+                    "source": choices.randint(4, 30),
+                    "steps": choices.randint(3, 6),
+                }
+                style = EVERY[name](**sizes)
+                program(
+                    style._replace(inputs=[own.to(DEVICE) if torch.is_tensor(own) else own for own in style.inputs])
+                )(fast)
+            assert 0 < len(traces) <= 6
 
 
 @pytest.mark.kernels
@@ -128,6 +177,9 @@ def test_the_captioner_on_the_emulator():
     import rig
 
     style, plain, fast = build("captioning", "triton", steps=2)
+    with rig.emulate("sm_90"):
+        for _ in range(2):
+            training(style)(fast)
     with rig.emulate("sm_90") as launches:
         assert_alike(training(style), plain, fast, atol=1e-4)
     names = [launch.name for launch in launches]

@@ -1,53 +1,48 @@
-"""The accelerated model's own `forward`, which is the only sign of where a loop ends."""
+"""The accelerated model's own `forward`, whose end is the plainest sign that a loop has ended."""
 
-import collections
 import threading
-from collections.abc import Hashable
-from typing import Any
+from typing import Any, Protocol
 
-from ...ops.loops import end_loops_of
-from .findings import findings_of
-
-_this_thread = threading.local()
+from ..base import Swap, class_method
 
 
-class Boundary:
-    """What is kept within it ends with it. Of nested ones, the outermost counts."""
-
-    def __init__(self) -> None:
-        self._modules: dict[int, Any] = {}
-        self._uses: collections.Counter[tuple[int, Hashable]] = collections.Counter()
-
-    def __enter__(self) -> None:
-        if _open_boundary() is None:
-            _this_thread.boundary = self
-
-    def __exit__(self, *_: object) -> None:
-        if _open_boundary() is not self:
-            return
-        _this_thread.boundary = None
-        for (module_id, site), uses in self._uses.items():
-            module = self._modules[module_id]
-            stepped_from_outside = findings_of(module).here.stepped_from_outside
-            if site not in stepped_from_outside:
-                end_loops_of(module, on_every_thread=False)
-            if uses == 1:  # so the model's forward is only one step, and the loop lies outside it
-                stepped_from_outside.add(site)
-            else:
-                stepped_from_outside.discard(site)
+class Looping(Protocol):
+    def end_loop(self, has_failed: bool) -> None: ...
 
 
-def _open_boundary() -> Boundary | None:
-    return getattr(_this_thread, "boundary", None)
+class _OpenBoundary(threading.local):
+    calls: dict[Looping, int] | None = None  # of each step, within the outermost
 
 
-def is_bounded(module: object, site: Hashable) -> bool:
-    """Whether what is kept here will end with the model's forward."""
-    return _open_boundary() is not None and site not in findings_of(module).here.stepped_from_outside
+_open = _OpenBoundary()
 
 
-def note_use(module: object, site: Hashable) -> None:
-    boundary = _open_boundary()
-    if boundary is not None:
-        boundary._modules[id(module)] = module
-        boundary._uses[id(module), site] += 1
+class LoopBoundary(Swap):
+    def run(self, module: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return call_bounded(class_method(module, "forward"), args, kwargs)
+
+
+def call_bounded(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """A step that this calls only once has its loop outside, so that goes on."""
+    if _open.calls is not None:
+        return function(*args, **kwargs)
+    calls = _open.calls = {}
+    has_failed = True
+    try:
+        result = function(*args, **kwargs)
+        has_failed = False
+        return result
+    finally:
+        _open.calls = None
+        for step, count in calls.items():
+            if count > 1:
+                step.end_loop(has_failed)
+
+
+def note_call(step: Looping) -> bool:
+    """Whether the step's loop will end with the model's `forward`."""
+    calls = _open.calls
+    if calls is None:
+        return False
+    calls[step] = calls.get(step, 0) + 1
+    return calls[step] > 1

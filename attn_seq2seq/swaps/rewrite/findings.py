@@ -1,116 +1,67 @@
-"""What is remembered of a named module from call to call. It is kept off the module, so copies share nothing."""
+"""What a named step has shown so far, and the one warning that it may get."""
 
-import dataclasses
-import threading
 import warnings
-import weakref
-from collections.abc import Hashable
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING
 
-from torch import Tensor
+if TYPE_CHECKING:
+    from .plans import Plan
 
-from ...ops import gate
-
-SCORES = "scores"
-WEIGHTED_SUM = "weighted sum"
-KEY_PROJECTION = "key projection"
-
-_HALVES = frozenset({SCORES, WEIGHTED_SUM})
-_CALLS_TO_JUDGE = 2  # keys show that they are steady only at their second call
-_CALLS_BETWEEN_LOOKS = 32
-
-
-class Steadiness(NamedTuple):
-    is_steady: bool  # whether the next step is expected to bring the same tensors
-    is_repeated: bool  # whether the last one did
-
-
-_REPEATED = Steadiness(True, True)
-
-
-@dataclasses.dataclass
-class _Sighting:
-    marks: list[tuple[weakref.ref[Any], int | None]]  # each tensor's storage and version
-    is_repeated: bool = False
-
-
-@dataclasses.dataclass
-class Record:
-    """Of the calls in one set of modes."""
-
-    idle_calls: int = 0  # in a row, in which nothing was fused or hoisted
-    busy_calls: int = 0
-    best_gain: float = 0.0  # in seconds per element of the largest argument, by the rule's estimate
-    cost: float = 0.0  # of watching that call, in seconds
-    second_uses: dict[Hashable, str] = dataclasses.field(default_factory=dict)  # why a site's tensor is needed anyway
-    outlived_last_call: set[Hashable] = dataclasses.field(default_factory=set)
-
-    def would_pay(self, size: int) -> bool:
-        """True until enough calls have been seen."""
-        return self.busy_calls <= _CALLS_TO_JUDGE or self.best_gain * size > self.cost
-
-    def note(self, is_busy: bool, gain: float, cost: float) -> None:
-        self.idle_calls = 0 if is_busy else self.idle_calls + 1
-        if is_busy:
-            self.busy_calls += 1
-            if gain >= self.best_gain:
-                self.best_gain, self.cost = gain, cost
-
-    def skips_this_call(self) -> bool:
-        """Once a module has shown nothing, it is looked at only now and then."""
-        if self.idle_calls % _CALLS_BETWEEN_LOOKS < _CALLS_TO_JUDGE:
-            return False
-        self.idle_calls += 1
-        return True
-
-
-class _OnOneThread(threading.local):
-    def __init__(self) -> None:
-        self.sightings: dict[Hashable, _Sighting] = {}
-        self.records: dict[Hashable, Record] = {}
-        self.stepped_from_outside: set[Hashable] = set()  # sites that the model's last forward used only once
+SCORES, WEIGHTED_SUM, KEY_PROJECTION = PARTS = "scores", "weighted sum", "key projection"
+CHANGING_KEYS = "its keys or values change at every call"
+NO_PATTERN = "it has no score or weighted sum of a known form"
+MISS = object()  # what a call gives if no trace fits it
+_CALLS_TO_JUDGE = 3  # keys show that they are steady only at their second call
 
 
 class Findings:
-    def __init__(self) -> None:
-        self.here = _OnOneThread()
+    def __init__(self, whole: "Findings | None" = None) -> None:
+        """`whole` is of the named step that this one is a part of. Only that warns."""
+        self.name = ""
         self.parts: set[str] = set()
-        self.reason = "its forward has no score or weighted sum of a known form"
-        self._empty_calls = 0  # in a row
-        self._has_warned = False
-        self.is_too_small = False  # whether a half was found that did not pay, which needs no warning
+        self.reason = NO_PATTERN  # why no attention is fused
+        self._whole = whole
+        self._has_attention = False  # even if that is too small to fuse
+        self._empty_calls = 0
+        self._may_warn = whole is None
+        self._waiting_warning: str | None = None
 
-    def see(self, site: Hashable, *tensors: Tensor) -> Steadiness:
-        """New tensors start a new loop if those before them were repeated."""
-        marks = [(weakref.ref(tensor.untyped_storage()), gate.version(tensor)) for tensor in tensors]
-        last = self.here.sightings.get(site)
-        if last is not None and last.marks == marks:
-            last.is_repeated = True
-            return _REPEATED
-        self.here.sightings[site] = _Sighting(marks)
-        return Steadiness(last is None or last.is_repeated, is_repeated=False)
+    def for_a_part(self) -> "Findings":
+        return Findings(self._whole or self)
 
     @property
     def has_a_half(self) -> bool:
-        return not _HALVES.isdisjoint(self.parts)
+        return not self.parts.isdisjoint((SCORES, WEIGHTED_SUM))
 
-    def warn_if_nothing_is_fused(self, name: str, in_this_call: set[str]) -> None:
-        self._empty_calls = self._empty_calls + 1 if _HALVES.isdisjoint(self.parts | in_this_call) else 0
-        if self._empty_calls == _CALLS_TO_JUDGE and not (self._has_warned or self.is_too_small):
-            self._has_warned = True
-            warnings.warn(f"accelerate fuses no attention in {name}: {self.reason}", stacklevel=2)
+    def note(self, plan: "Plan", needs_attention: bool) -> None:
+        """Note a traced call."""
+        whole = self._whole or self
+        if whole._has_attention and plan.parts <= self.parts:
+            return
+        self.parts |= plan.parts
+        whole.parts |= plan.parts
+        reasons = [plan.reasons[part] for part in (SCORES, WEIGHTED_SUM) if part in plan.reasons]
+        whole._has_attention |= self.has_a_half or any(not reason.startswith(CHANGING_KEYS) for reason in reasons)
+        self.reason = plan.near_miss or next(iter(reasons), NO_PATTERN)
+        self._empty_calls += 1
+        if needs_attention and self._empty_calls >= _CALLS_TO_JUDGE and not self._has_attention:
+            self._warn(f"accelerate fuses no attention in {self.name}: {self.reason}")
 
+    def note_refusal(self, reason: str, may_be_harmless: bool) -> None:
+        """A loop that cannot be traced needs no warning if the parts that it calls turn out to hold its attention."""
+        self.reason = reason
+        message = f"accelerate runs the own code of {self.name}, since {reason}"
+        if may_be_harmless:
+            self._has_attention = False
+            self._waiting_warning = message
+        else:
+            self._warn(message)
 
-_findings: dict[int, Findings] = {}
+    def note_own_code(self) -> None:
+        """Note that a call has ended that ran the step's own code."""
+        if self._waiting_warning is not None and not self._has_attention:
+            self._warn(self._waiting_warning)
 
-
-def findings_of(module: object) -> Findings:
-    findings = _findings.get(id(module))
-    if findings is None:
-        findings = _findings[id(module)] = Findings()
-        weakref.finalize(module, forget, id(module))
-    return findings
-
-
-def forget(module_id: int) -> None:
-    _findings.pop(module_id, None)
+    def _warn(self, message: str) -> None:
+        if self._may_warn:
+            self._may_warn = False
+            warnings.warn(message, stacklevel=2)

@@ -1,25 +1,25 @@
 """What a tensor stands for: `activation(sum of terms) * factor`, or a concatenation of terms.
 
-A form holds no tensors. It refers to the *leaves*, the real tensors that it is made from, by their places in a list. So
-what a call comes to is worked out once for each set of shapes, and looked up at every later step.
+A form holds no tensors. It refers to its *leaves*, the tensors that are really computed, by their nodes in the graph.
 """
 
-import dataclasses
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
+from torch.fx import Node
 
 from .layouts import Layout, Shape
 
 
 class Leaf(NamedTuple):
-    place: int
+    node: Node
     shape: Shape
-    is_parameter: bool
+    is_parameter: bool  # or is made from parameters alone
 
-    def moved(self, by: int) -> "Leaf":
-        return self._replace(place=self.place + by)
+    @property
+    def leaves(self) -> list["Leaf"]:
+        return [self]
 
 
 class Projection(NamedTuple):
@@ -37,13 +37,8 @@ class Projection(NamedTuple):
     convolution: tuple[Any, ...] | None = None  # (stride, padding, dilation, groups); None for a linear layer
 
     @property
-    def use(self) -> Hashable:
-        """How it uses its weight."""
-        return self.columns, self.is_transposed, self.convolution, self.dtype
-
-    def moved(self, by: int) -> "Projection":
-        bias = None if self.bias is None else self.bias.moved(by)
-        return self._replace(input=self.input.moved(by), weight=self.weight.moved(by), bias=bias)
+    def leaves(self) -> list[Leaf]:
+        return [leaf for leaf in (self.input, self.weight, self.bias) if leaf is not None]
 
 
 class Term(NamedTuple):
@@ -65,6 +60,10 @@ class Form(NamedTuple):
     def is_one_term(self) -> bool:
         return self.is_sum and len(self.terms) == 1
 
+    @property
+    def leaves(self) -> list[Leaf]:
+        return [leaf for term in (*self.terms, self.factor) if term is not None for leaf in term.source.leaves]
+
     def map(self, change: Callable[[Term], Term]) -> "Form":
         factor = None if self.factor is None else change(self.factor)
         return self._replace(terms=tuple(map(change, self.terms)), factor=factor)
@@ -78,24 +77,18 @@ class Operand(NamedTuple):
 
     form: Form
     shape: Shape
-    dtype: torch.dtype
-    is_pending: bool
-    is_contiguous: bool = True
+    is_leaf: bool
 
     @property
     def rank(self) -> int:
         return len(self.shape)
 
 
-@dataclasses.dataclass(eq=False, frozen=True)
-class Later:
-    """A call whose result is to be put off."""
+class Result(NamedTuple):
+    """The shape and dtype that a call gives."""
 
-    form: Form
     shape: Shape
     dtype: torch.dtype
-    may_alias: bool = False  # whether torch could have given a view of the input
-    is_a_layer: bool = False  # whether its terms may be hoisted, should it be computed after all
 
 
 class Contraction(NamedTuple):
@@ -103,7 +96,6 @@ class Contraction(NamedTuple):
 
     form: Form  # with a factor
     summed: frozenset[int]  # axes of the form
-    shape: Shape  # of the result
-    dtype: torch.dtype
+    result: Result
     is_matmul: bool  # if not, the module would have written the product out
     bias: Leaf | None = None  # of a layer with one output

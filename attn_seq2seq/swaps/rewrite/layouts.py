@@ -4,14 +4,11 @@ A *layout* gives each axis of the result as a run of *factors*, outermost first.
 elements, a step apart in the source's row-major order. A step of 0 repeats one element. Sizes of 1 are left out.
 """
 
-import functools
 import itertools
 import math
 import operator
 from collections.abc import Sequence
 from typing import NamedTuple
-
-from torch import Tensor
 
 Shape = tuple[int, ...]
 Factor = tuple[int, int]
@@ -96,24 +93,19 @@ def take(groups: Sequence[Sequence[Axis]], index: int) -> Layout:
     return tuple([tuple([(axis.size, axis.steps[index]) for axis in group]) for group in groups])
 
 
-def arrange(source: Tensor, layout: Layout) -> Tensor:
-    """The tensor that the layout describes. A view, unless an axis joins factors that lie apart."""
-    for method, argument in _steps_to(source.shape, layout):
-        source = getattr(source, method)(argument)
-    return source
-
-
-@functools.lru_cache(maxsize=1024)
-def _steps_to(shape: Shape, layout: Layout) -> list[tuple[str, Shape]]:
+def calls_to(shape: Shape, layout: Layout) -> list[tuple[str, Shape]]:
+    """The methods that give a source of this shape the layout. They copy only if an axis joins distant factors."""
     factors = list(itertools.chain(*layout))
     real = [factor for factor in factors if factor[1]]
     stored = sorted(real, key=lambda factor: -factor[1])
-    steps: list[tuple[str, Shape]] = []
+    calls: list[tuple[str, Shape]] = []
     if real != stored:
-        steps += ("reshape", tuple(size for size, _ in stored)), ("permute", tuple(map(stored.index, real)))
+        split = tuple(size for size, _ in stored)
+        calls += [] if split == shape else [("reshape", split)]
+        calls.append(("permute", tuple(map(stored.index, real))))
         shape = tuple(size for size, _ in real)
     if len(real) < len(factors):
-        steps.append(("reshape", tuple(size if step else 1 for size, step in factors)))
+        calls.append(("reshape", tuple(size if step else 1 for size, step in factors)))
         shape = tuple(size for size, _ in factors)
-        steps.append(("expand", shape))
-    return steps if shape == shape_of(layout) else [*steps, ("reshape", shape_of(layout))]
+        calls.append(("expand", shape))
+    return calls if shape == shape_of(layout) else [*calls, ("reshape", shape_of(layout))]

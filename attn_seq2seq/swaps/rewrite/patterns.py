@@ -35,7 +35,7 @@ class Half(NamedTuple):
 
 
 def halves_of(contraction: Contraction) -> list[Half]:
-    """The ways to read it, likeliest first. Only the run shows which tensors are steady."""
+    """The ways to read it, likeliest first. The caller knows which tensors are steady."""
     form = contraction.form
     assert form.factor is not None
     terms = (*form.terms, form.factor)
@@ -57,7 +57,7 @@ def _product(contraction: Contraction, terms: Sequence[Term], summed: Group, oth
         large=_laid_out(terms, large, [*batch, own, summed]),
         small=(_laid_out(terms, small, [*batch, *queries, summed]),),
         result=_result(contraction, others, [*batch, *queries, own]),
-        dtype=contraction.dtype,
+        dtype=contraction.result.dtype,
         is_matmul=contraction.is_matmul,
     )
 
@@ -74,7 +74,7 @@ def _additive(
         large=_laid_out(terms, keys, [*batch, positions, summed]),
         small=tuple(_laid_out(terms, index, [*batch, *queries, summed]) for index in query),
         result=_result(contraction, others, [*batch, *queries, positions]),
-        dtype=contraction.dtype,
+        dtype=contraction.result.dtype,
         is_matmul=False,
         activation=contraction.form.activation,
         vector=_laid_out(terms, vector, [summed]),
@@ -122,7 +122,7 @@ def _result(contraction: Contraction, others: Group, groups: Sequence[Group]) ->
     """From a memory's result, whose axes are these groups, to the one that the module expects."""
     order = [axis for group in groups for axis in group]
     steps = {axis: math.prod(later.size for later in order[index + 1 :]) for index, axis in enumerate(order)}
-    return reshape((tuple((axis.size, steps[axis]) for axis in others),), contraction.shape)
+    return reshape((tuple((axis.size, steps[axis]) for axis in others),), contraction.result.shape)
 
 
 def _features(layer: Projection, layout: Layout) -> Layout:

@@ -1,117 +1,146 @@
-"""From a call to what is done with it. That depends only on shapes and forms, so it is looked up."""
+"""A plan: the functions that run one program at one set of sizes, and what they need."""
 
+import contextlib
 import functools
-import inspect
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import Tensor
+from torch.fx import Node
 
-from . import layouts
-from .forms import Form, Later, Leaf, Operand, Term
-from .layouts import NoMatchError, require
-from .patterns import Half, halves_of
-from .pending import Pending
-from .spellings import SPELLINGS, Setting
-
-_LITERALS = frozenset({int, float, bool, str, type(None), type(...), torch.dtype})
-_NUMPYS_KEYWORDS = {"axis": "dim", "keepdims": "keepdim"}
+from .code import Lifetime, Variable, Writer, define, variables_in
+from .matching import Matches
+from .planning import Planner, PlanOptions
+from .program import Program, name_of
 
 
-class Refusal(NamedTuple):
-    reason: str | None
+class Plan:
+    """`once(loop, *steady inputs)` gives what is shared, and `each(*shared, *inputs)` the step's results.
+
+    In a replayed plan `each` takes and gives only tensors: those at `varying_at`, of which it edits copies. Then
+    `after(*its results, *inputs)` copies the edits back, and gives the step's results.
+    """
+
+    def __init__(
+        self, program: Program, inputs: Sequence[object], steady: Sequence[int] | None, options: PlanOptions
+    ) -> None:
+        """`steady` has the places of the steady inputs. If it is None, every node runs as it was written."""
+        # A name that holds its loop gains little from one call to the next, and its tensors may be refilled between.
+        lifetime = Lifetime.CALL if program.holds_its_loop else Lifetime.LOOP
+        matches = Matches(program, inputs)
+        if steady is not None:
+            matches.read({program.inputs[at]: lifetime for at in steady})
+        steady = steady or ()
+        planner = Planner(matches, options)
+        for at in program.edited_inputs if options.is_replayed else ():
+            planner.values[program.inputs[at]] = planner.writer.call("edited", "clone", planner.inputs[at])
+        for at in program.numbers_at if options.is_replayed else ():
+            planner.values[program.inputs[at]] = inputs[at]
+        planner.write()
+        (results,), _ = planner.arguments_of(program.nodes[-1])
+        if options.is_replayed:
+            self.after, results = _write_after(planner)
+        lines = planner.writer.lines_for(results)
+        once = [line for line in lines if line.result.lifetime is Lifetime.LOOP]
+        each = [line for line in lines if line.result.lifetime is not Lifetime.LOOP]
+        read = {variable.name for variable in variables_in([results, *[line.reads for line in each]])}
+        read_once = {variable.name for line in once for variable in line.reads}
+        shared = [line.result for line in once if line.result.name in read]
+        given = planner.inputs
+        watched = planner.watched
+        if options.is_replayed:
+            used = [at for at, variable in enumerate(given) if variable.name in read and at not in program.sizes]
+            self.varying_at = [at for at in used if at not in steady]
+            watched |= {program.inputs[at] for at in steady if given[at].name in read_once or _is_copied(matches, at)}
+            shared += [given[at] for at in used if at in steady]
+            read_once |= {variable.name for variable in shared}
+        # In the order of their names, which two traces of one step agree on.
+        self.steady_at = sorted([at for at in steady if given[at].name in read_once], key=lambda at: program.names[at])
+        self.watched = [number for number, at in enumerate(self.steady_at) if program.inputs[at] in watched]
+        self.once = define("once", [planner.loop, *[given[at] for at in self.steady_at]], once, tuple(shared))
+        parameters = [*shared, *([given[at] for at in self.varying_at] if options.is_replayed else given)]
+        self.each = define("each", [planner.modes] * program.has_modes + parameters, each, results)
+        self.source = f"{self.once.source}\n\n{self.each.source}"
+        if program.has_modes:
+            self.each = functools.partial(_undoing_modes, self.each)
+        self.parts = frozenset(line.part for line in lines if line.part is not None)
+        self.reasons = {part: reason for part, reason in planner.reasons.items() if part not in self.parts}
+        self.near_miss = matches.near_miss
+        self.key = program, tuple(steady), tuple([inputs[at] for at in (*program.sizes, *program.numbers_at)])
 
 
-Plan = Later | list[Half] | Refusal
+def replay_obstacle(program: Program) -> str | None:
+    """Why no plan of this program can be replayed, if that shows in its graph."""
+    if any(node not in program.facts for node in program.nodes[-1].all_input_nodes if node in program.storage):
+        return "it reshapes a result in place, or a result's shape depends on values"
+    if any(name_of(node) in ("item", "tolist") for node in program.nodes):
+        return "it waits for the device to learn a value"
+    if any(node not in program.facts for node in program.inputs if node in program.storage):
+        return "it reshapes an input in place"
+    roots = [_root_of(program, node) for node in program.nodes[-1].all_input_nodes if node in program.facts]
+    if any(root.op != "placeholder" and program.is_an_input(root) for root in roots):
+        return "it returns a part of an input"
+    return None
 
 
-class _Mark:
-    """Starts the description of an argument that is no literal."""
+def _is_copied(matches: Matches, at: int) -> bool:
+    """Whether a replay works from a copy of this steady input, or from something that it has made of it once."""
+    node = matches.program.inputs[at]
+    return node not in matches.program.parameters or any(matches.lifetimes.get(user) for user in node.users)
 
 
-_REAL, _PENDING, _WHOLE_SLICE, _UNKNOWN, _MODULE = (_Mark() for _ in range(5))
+def _undoing_modes(each: Callable[..., Any], *arguments: object) -> Any:
+    with contextlib.ExitStack() as modes:
+        return each(modes, *arguments)
 
 
-def plan_for(function: Any, setting: Setting, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Plan, list[Tensor]]:
-    """And the call's leaves."""
-    leaves: list[Tensor] = []
-    described = _describe((*args, *kwargs.values()) if kwargs else args, leaves)
-    return _plan(function, setting, described, tuple(kwargs)), leaves
+def _root_of(program: Program, node: Node) -> Node:
+    """A result that shares its memory with an input or another result is made outside the graph, from this."""
+    others = [*program.inputs, *program.nodes[-1].all_input_nodes]
+    if sum(program.storage.get(other) == program.storage[node] for other in others) < 2:
+        return node
+    while node in program.pure and [program.storage.get(own) for own in node.all_input_nodes] == [
+        program.storage[node]
+    ]:
+        (node,) = node.all_input_nodes
+    return node
 
 
-def _describe(arguments: Sequence[Any], leaves: list[Tensor]) -> tuple[Any, ...]:
-    """Hashable, and without the tensors. Every call of every step comes through here."""
-    found: list[Any] = []
-    for argument in arguments:
-        kind = type(argument)
-        if kind is Tensor or kind is nn.Parameter:
-            if argument.layout is torch.strided and not argument.is_nested:
-                leaves.append(argument)
-                found.append((_REAL, argument.shape, argument.dtype, argument.is_contiguous(), kind))
-            else:
-                found.append(_UNKNOWN)
-        elif kind in _LITERALS:
-            found.append(argument)
-        elif kind is Pending and argument.recipe.is_open:
-            leaves += argument.recipe.leaves
-            found.append((_PENDING, argument.recipe.later, len(argument.recipe.leaves)))
-        elif kind is tuple or kind is list or kind is torch.Size:
-            found.append(_describe(argument, leaves))
-        elif kind is slice and argument.start is argument.stop is argument.step is None:
-            found.append(_WHOLE_SLICE)
-        else:
-            found.append(_MODULE if isinstance(argument, nn.Module) else _UNKNOWN)
-    return tuple(found)
+def _write_after(planner: Planner) -> tuple[Callable[..., Any], tuple[Variable, ...]]:
+    """(`after`, the results that it takes from `each`)"""
+    program = planner.program
+    writer = Writer()
+    outside = {node: writer.variable("input") for node in program.inputs}
+    inputs = list(outside.values())
+    taken: list[tuple[Variable, Variable]] = []  # (in `each`, in `after`)
+
+    def take(node: Node) -> Variable:
+        taken.append((planner.values[node], writer.variable("result")))
+        return taken[-1][1]
+
+    def result(node: Node) -> Variable:
+        if node not in outside and node in program.facts and _root_of(program, node) is node:
+            outside[node] = take(node)
+        elif node not in outside:
+            outside[node] = rebuilt(node, _root_of(program, node) if node in program.facts else None)
+        return outside[node]
+
+    def rebuilt(node: Node, root: Node | None) -> Variable:
+        if node in outside or node is root:
+            return outside[node] if node in outside else outside.setdefault(node, take(node))
+        args, kwargs = planner.arguments_of(node, lambda given: rebuilt(given, root))
+        return outside.setdefault(node, writer.call("view", node.target, *args, kwargs=kwargs))
+
+    for at in program.edited_inputs:
+        node = program.inputs[at]
+        writer.call(
+            "edited", _copy_back, inputs[at], take(node), program.storage[node] in program.unversioned, has_effects=True
+        )
+    (results,), _ = planner.arguments_of(program.nodes[-1], result)
+    after = define("after", [*[own for _, own in taken], *inputs], writer.lines_for(results), results)
+    return after, tuple(inside for inside, _ in taken)
 
 
-@functools.lru_cache(maxsize=4096)
-def _plan(function: Any, setting: Setting, described: tuple[Any, ...], keywords: tuple[str, ...]) -> Plan:
-    spelling = SPELLINGS[function]
-    keywords = tuple(_NUMPYS_KEYWORDS.get(keyword, keyword) for keyword in keywords)
-    try:
-        arguments = _Reader().read(described)
-        count = len(arguments) - len(keywords)
-        args, kwargs = arguments[:count], dict(zip(keywords, arguments[count:], strict=True))
-        require(count and _takes(spelling, count, keywords))
-        found = spelling(setting, *args, **kwargs)
-        return found if isinstance(found, Later) else halves_of(found)
-    except NoMatchError as error:
-        return Refusal(error.args[0] if error.args else None)
-
-
-@functools.cache
-def _takes(spelling: Any, count: int, keywords: tuple[str, ...]) -> bool:
-    try:
-        inspect.signature(spelling).bind(None, *[None] * count, **dict.fromkeys(keywords))
-    except TypeError:  # a rarer form of the call, such as one with `out`
-        return False
-    return True
-
-
-class _Reader:
-    """Turns descriptions back into arguments, and counts the leaves as `_describe` listed them."""
-
-    def __init__(self) -> None:
-        self._leaves = 0
-
-    def read(self, described: Any) -> Any:
-        require(described is not _UNKNOWN)
-        if described is _WHOLE_SLICE:
-            return slice(None)
-        if type(described) is not tuple:
-            return described
-        first = self._leaves
-        if described and described[0] is _REAL:
-            _, size, dtype, is_contiguous, kind = described
-            require(dtype.is_floating_point and size.numel())
-            self._leaves += 1
-            shape = tuple(size)
-            term = Term(Leaf(first, shape, kind is nn.Parameter), layouts.dense(shape))
-            return Operand(Form((term,)), shape, dtype, False, is_contiguous)
-        if described and described[0] is _PENDING:
-            _, later, count = described
-            self._leaves += count
-            form = later.form.map(lambda term: Term(term.source.moved(first), term.layout))
-            return Operand(form, later.shape, later.dtype, is_pending=True)
-        return tuple(map(self.read, described))
+def _copy_back(input: Tensor, edited: Tensor, is_unversioned: bool) -> None:
+    has_no_history = (input.is_leaf and input.requires_grad) or (is_unversioned and not edited.requires_grad)
+    (input.data if has_no_history else input).copy_(edited.detach() if has_no_history else edited)

@@ -1,0 +1,132 @@
+"""The private names of Dynamo that the tracer uses. This is imported at the first trace, since that takes seconds."""
+
+import contextlib
+import os
+from collections.abc import Callable, Iterable, Iterator
+from types import CodeType
+from typing import Any
+
+import torch
+from torch import Tensor, _dynamo, fx
+from torch._dynamo import eval_frame
+from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch._guards import TracingContext
+from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
+from torch.distributions import Distribution
+from torch.fx.experimental import _config as shape_settings
+
+set_grad_enabled = torch._C._set_grad_enabled
+enter_autocast = torch.amp.autocast_mode._enter_autocast
+exit_autocast = torch.amp.autocast_mode._exit_autocast
+assert_on_the_device = torch._assert_async
+log_usage = torch._C._log_api_usage_once
+data_of = torch._C._autograd._get_data_attr
+weight_norm = torch._weight_norm
+PYTHON_WRAPPERS = ("torch._dynamo", "torch._numpy")  # modules whose functions do not declare what they edit
+
+_SETTINGS = {
+    "skip_nnmodule_hook_guards": False,  # or a hook that is added later is ignored
+    "allow_rnn": True,
+    "allow_unspec_int_on_nn_module": True,  # or `self.t += 1` needs a trace for each value
+    "specialize_float": True,  # or each float becomes a tensor on the host
+    "optimize_ddp": False,  # or DistributedDataParallel cuts the graph
+    "invalidate_compile_context_weakrefs": True,  # or `swap_tensors` refuses the parameters
+    "suppress_errors": False,
+    "recompile_limit": 1 << 30,  # each step has a cap of its own
+    "accumulated_recompile_limit": 1 << 30,
+    "error_on_recompile": False,
+}
+
+
+def is_switched_off() -> bool:
+    """Whether the user has disabled Dynamo."""
+    return _dynamo.config.disable or os.environ.get("TORCHDYNAMO_DISABLE") == "1"
+
+
+def run_traced(entry: Callable[..., Any], *arguments: object) -> Any:
+    """Call the entry with a trace that fits, or as plain Python. It is `torch._dynamo.run`, at a tenth of the cost."""
+    before = eval_frame.set_eval_frame(False)
+    try:
+        return entry(*arguments)
+    finally:
+        eval_frame.set_eval_frame(before)
+
+
+@contextlib.contextmanager
+def tracing_settings() -> Iterator[None]:
+    validates = Distribution._validate_args  # which the first `torch.compile` turns off for the whole process
+    try:
+        with _dynamo.config.patch(_SETTINGS), shape_settings.patch(use_duck_shape=False):  # type: ignore[attr-defined]
+            yield
+    finally:
+        Distribution._validate_args = validates
+
+
+def compile_whole(entry: Callable[..., Any], backend: Callable[..., Any]) -> Callable[..., Any]:
+    options = {"guard_filter_fn": _guards_that_can_hold} if torch.is_inference_mode_enabled() else None
+    return _dynamo.optimize(backend, nopython=True, dynamic=True, **(options or {}))(entry)  # type: ignore[no-any-return]
+
+
+def _guards_that_can_hold(guards: Iterable[Any]) -> list[bool]:
+    """Under `inference_mode`, Dynamo's guard on a NumPy scalar fails even on the call that it was made for."""
+    return [
+        not (own.guard_type == "TENSOR_MATCH" and "from_numpy" in own.name and not own.value.ndim) for own in guards
+    ]
+
+
+def unmark(tensors: Iterable[Tensor]) -> None:
+    """Dynamo leaves an attribute on parameters and buffers, which would go into pickles."""
+    for tensor in tensors:
+        vars(tensor).pop("_dynamo_static_input_type", None)
+
+
+def graph_being_traced() -> fx.Graph:
+    return InstructionTranslator.current_tx().output.graph  # type: ignore[no-any-return]
+
+
+def traced_code() -> list[CodeType]:
+    return list(TracingContext.get_traced_code() or ())
+
+
+def traced_objects() -> list[object]:
+    """The Python objects that the code being traced has touched."""
+    return list(InstructionTranslator.current_tx().output.side_effects.keepalive)
+
+
+def failure_in(error: BaseException) -> tuple[str, list[Any]]:
+    """(Dynamo's own first line, the frames of the traced code)"""
+    inner = getattr(error, "inner_exception", error)
+    return (str(inner).strip() or type(inner).__name__).splitlines()[0], getattr(error, "real_stack", None) or []
+
+
+def is_an_operator(function: object) -> bool:
+    return isinstance(function, (OpOverload, OpOverloadPacket))
+
+
+def is_a_higher_order_operator(function: object) -> bool:
+    return isinstance(function, HigherOrderOperator)
+
+
+def draws_from_numpy(function: object) -> bool:
+    """Whether Dynamo has put this in place of one of NumPy's random functions."""
+    return getattr(getattr(function, "f", function), "__module__", None) == "torch._numpy.random"
+
+
+def last_failed_guard(code: CodeType) -> str:
+    failures = _dynamo.utils.guard_failures.get(code)
+    reason = getattr(failures[-1], "reason", failures[-1]) if failures else ": a guard"
+    return reason.splitlines()[0].partition("#")[0].partition(": ")[2].strip()  # type: ignore[no-any-return]
+
+
+def declares_an_edit(operator: Any) -> bool:
+    overloads = [getattr(operator, name) for name in operator.overloads()] if hasattr(operator, "overloads") else []
+    return any(each._schema.is_mutable for each in overloads or [operator])
+
+
+def storage_of(fake: Tensor) -> int:
+    return fake.untyped_storage()._cdata  # type: ignore[no-any-return]
+
+
+def expression_of(size: Any) -> Any:
+    """A number, or SymPy's expression for one."""
+    return size.node.expr if isinstance(size, (torch.SymInt, torch.SymBool, torch.SymFloat)) else size

@@ -1,0 +1,91 @@
+"""Noticing an edit that raises no version: one through `.data` or NumPy, or of an inference tensor.
+
+It matters for a steady tensor that a loop has copied, or computed from. A CPU checks at every step, and starts the loop
+again. A GPU would stall, so it compares without waiting, and a later step raises.
+"""
+
+import collections
+import ctypes
+import sys
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from attn_seq2seq_kernels.interface import CHECKSUM_BLOCK
+
+from ...ops import backends, gate
+
+_SUMS_FROM = 1 << 16  # bytes. Under this a copy is as quick to compare, on a Zen 3.
+_ALL_MEMORY = ctypes.c_char * (sys.maxsize >> 8)
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_unanswered: collections.deque[tuple[Tensor, Any, str]] = collections.deque()  # (whether it differs, event, name)
+
+
+class _NoChecksums:
+    """Stands in for the kernel once it has failed. No two of its answers are equal."""
+
+    checksums = staticmethod(lambda start, blocks: None)
+
+
+class Fingerprint:
+    """Checksums of a CPU tensor's memory, and a copy of what those do not cover. It does not hold the tensor."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        extent = gate.extent_of(tensor)
+        self._blocks = extent // CHECKSUM_BLOCK if extent >= _SUMS_FROM and backends.has_numba() else 0
+        self._sums = self._sums_of(tensor, self._blocks)
+        self._rest = bytes(self._rest_of(tensor, extent))
+
+    def holds(self, tensor: Tensor) -> bool:
+        """Whether the tensor, or this prefix of it, is as it was."""
+        extent = gate.extent_of(tensor)
+        sums = self._sums_of(tensor, min(self._blocks, -(-extent // CHECKSUM_BLOCK)))
+        if sums is None or self._sums is None:
+            return False
+        return self._sums.startswith(sums) and self._rest.startswith(self._rest_of(tensor, extent))
+
+    def _sums_of(self, tensor: Tensor, blocks: int) -> bytes | None:
+        if not blocks:
+            return b""
+        kernels = backends.load_module(backends.NUMBA_OR_EAGER, tensor.device, "checksum", _NoChecksums)
+        return kernels.checksums(tensor.data_ptr(), blocks)  # type: ignore[no-any-return]
+
+    def _rest_of(self, tensor: Tensor, extent: int) -> memoryview:
+        return memoryview(_ALL_MEMORY.from_address(tensor.data_ptr()))[self._blocks * CHECKSUM_BLOCK : extent]
+
+
+class DeviceCopy:
+    """A copy of a tensor on a device, to compare it with later."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._copy = _bits(tensor).clone()
+
+    def compare(self, tensor: Tensor, name: str) -> None:
+        differs = (_bits(tensor) != self._copy[tuple(map(slice, tensor.shape))]).any()
+        event = torch.cuda.Event() if tensor.is_cuda else None
+        answer = differs.to("cpu", non_blocking=tensor.is_cuda)
+        if event is not None:
+            event.record(torch.cuda.current_stream(tensor.device))
+        _unanswered.append((answer, event, name))
+
+
+def is_checked_at_once(tensor: Tensor) -> bool:
+    return tensor.is_cpu
+
+
+def raise_if_edited() -> None:
+    """Look at the comparisons that the device has finished."""
+    while _unanswered and (_unanswered[0][1] is None or _unanswered[0][1].query()):
+        differs, _, name = _unanswered.popleft()
+        if differs:
+            _unanswered.clear()
+            raise RuntimeError(
+                f"A tensor that the steps of {name} share was edited between two of them, through .data, NumPy or "
+                "inference_mode, so later steps used its old values. Pass a new tensor, or edit it under no_grad"
+            )
+
+
+def _bits(tensor: Tensor) -> Tensor:
+    """NaN would differ from itself."""
+    return tensor.detach().view(_INTEGERS.get(tensor.itemsize, tensor.dtype))

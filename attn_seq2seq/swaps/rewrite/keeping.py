@@ -1,0 +1,123 @@
+"""What one loop keeps between the calls of a named step."""
+
+import functools
+import weakref
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ...ops import compat, gate, loops
+from ...ops.attention.memory import AttentionMemory
+from ...ops.modes import is_capturing
+from . import edits, halves, hoisting
+from .sightings import is_prefix
+
+
+class _Site(NamedTuple):
+    """A projection or a memory. It serves other traces of the step too, and a batch that has shrunk."""
+
+    marks: list[Hashable]
+    shape: torch.Size
+    strides: tuple[int, ...]
+    value: Any
+
+
+class LoopWork:
+    """The first argument of `once`. It lasts while the steady tensors stay the same, and holds none of the caller's."""
+
+    def __init__(self, name: str, identity: list[Hashable], steady: Sequence[Tensor], ending: loops.Loop) -> None:
+        self.identity = identity
+        self.loan = hoisting.new_loan()
+        self.latest: dict[Hashable, Any] = {}  # all that holds the batch's storage
+        self._name = name
+        self._ending = ending
+        self._projections: dict[Hashable, _Site] = {}
+        self._watches: dict[int, edits.Fingerprint | edits.DeviceCopy] = {}  # by the tensor's place among the steady
+        self._parameters = [
+            (own, own.untyped_storage()) for own in steady if isinstance(own, nn.Parameter)
+        ]  # or new ones could get the same id and address
+
+    def is_unedited(self, steady: Sequence[Tensor], watched: Sequence[int]) -> bool:
+        for number in watched:
+            watch = self._watches.get(number)
+            if type(watch) is edits.Fingerprint and not watch.holds(steady[number]):
+                return False
+        return True
+
+    def compare_on_the_device(self) -> None:
+        for number, watch in self._watches.items():
+            if type(watch) is edits.DeviceCopy and "aliases" in self.latest:
+                watch.compare(self.latest["aliases"][number], self._name)
+
+    def run_once(self, once: Callable[..., Any], steady: Sequence[Tensor], watched: Sequence[int]) -> Any:
+        for number in watched:
+            tensor = steady[number]
+            if number not in self._watches and gate.is_ordinary(tensor) and not is_capturing(tensor.device):
+                self._watches[number] = (edits.Fingerprint if edits.is_checked_at_once(tensor) else edits.DeviceCopy)(
+                    tensor
+                )
+        # Under `inference_mode` a view may die at each step while its storage lives on. The projections then stay.
+        forget = functools.partial(_clear, self.latest)
+        self._owners = [weakref.ref(owner, forget) for owner in owners_of(steady)]
+        self._sites = 0
+        aliases = self.latest["aliases"] = loops.pin(steady, self._ending)
+        self._parameter_of = {
+            id(alias): own for alias, own in zip(aliases, steady, strict=True) if isinstance(own, nn.Parameter)
+        }
+        return once(self, *aliases)
+
+    def as_parameter(self, alias: Tensor) -> Tensor:
+        """The parameter that `run_once` made this alias of, or else the alias."""
+        return self._parameter_of.get(id(alias), alias)
+
+    def hoist(self, function: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Tensor:
+        tensors = compat.tensors_in((args, kwargs))
+        settings = function, compat.map_tensors(lambda _: Tensor, (args, kwargs))
+        make = functools.partial(self._with_a_loan, function, *args, **kwargs)
+        return self._kept(self.latest, settings, tensors, 0, make)  # type: ignore[no-any-return]
+
+    def _with_a_loan(self, function: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Tensor:
+        result, graph = hoisting.hoist(function, *args, **kwargs)
+        if graph is not None:
+            self.loan.graphs.append(graph)
+        return result
+
+    def project(self, input: Tensor, weight: Tensor, bias: Tensor | None, convolution: Any) -> Tensor:
+        rows = input.dim() - 1 if convolution is None else 1
+        make = functools.partial(self._with_a_loan, hoisting.project, input, weight, bias, convolution)
+        whole: Tensor = self._kept(self._projections, convolution, (input, weight, bias), rows, make)
+        return whole if whole.shape[:rows] == input.shape[:rows] else whole[tuple(map(slice, input.shape[:rows]))]
+
+    def memory(self, settings: halves.MemorySettings, keys: Tensor, *score: Tensor | None) -> AttentionMemory:
+        make = functools.partial(halves.make_memory, settings, keys, *score)
+        whole: AttentionMemory = self._kept(self.latest, settings, (keys, *score), 1, make)
+        return whole if whole.shape[0] == len(keys) else whole.select(slice(len(keys)))
+
+    def _kept(
+        self, sites: dict[Hashable, Any], settings: Hashable, tensors: Sequence[Any], rows: int, make: Callable[[], Any]
+    ) -> Any:
+        """The first tensor's leading axes, so many of them, may have shrunk since the value was made."""
+        batch, *parameters = tensors
+        marks = [settings, _mark(batch), batch.shape[rows:]]
+        marks += [None if own is None else (_mark(own), own.shape, own.stride()) for own in parameters]
+        self._sites += 1
+        site = sites.get(self._sites)
+        if site is None or site.marks != marks or not is_prefix(batch, site.shape, site.strides):
+            site = sites[self._sites] = _Site(marks, batch.shape, batch.stride(), make())
+        return site.value
+
+
+def owners_of(steady: Sequence[Tensor]) -> list[Tensor]:
+    """The caller's tensors whose death ends the loop."""
+    bases = [tensor if (base := compat.base_of(tensor)) is None else base for tensor in steady]
+    return [base for base in bases if not isinstance(base, nn.Parameter)]
+
+
+def _mark(tensor: Tensor) -> Hashable:
+    return weakref.ref(tensor.untyped_storage()), tensor.data_ptr(), tensor.dtype, tensor.requires_grad
+
+
+def _clear(latest: dict[Hashable, Any], _: object) -> None:
+    latest.clear()
