@@ -12,7 +12,7 @@ from . import libraries, small_models
 from .entry import Entry, Run, finish
 from .libraries import Decoder
 from .plan import OUR_ATTENTION, OUR_EAGER
-from .styles import STYLES, Style
+from .styles import ALL_STYLES, Style
 
 
 def library(entry: Entry) -> Run:
@@ -32,7 +32,7 @@ def library(entry: Entry) -> Run:
 def style(entry: Entry) -> Run:
     """The `compile` rival compiles the module that we are given the name of."""
     name, batch, source, width, encoder_width, steps, *_ = entry.work.shape
-    made = STYLES[name](batch, source, steps, width=width, encoder_width=encoder_width)
+    made = ALL_STYLES[name](batch, source, steps, width=width, encoder_width=encoder_width)
     if entry.contestant == "compile":
         made.model.get_submodule(made.attention).compile()
     return _contest(entry, made, encoded_at=0, attention=made.attention)
@@ -81,15 +81,17 @@ def _run(entry: Entry, made: Decoder | Style, encoded_at: int | None, options: d
 
     def forward() -> list[Any]:
         _repeat_dropout(entry.device)
-        outputs = made.run(model, *inputs)
+        outputs = made.run(model, *map(_renewed, inputs))
         return [sum(output.square().mean() for output in outputs)] if entry.work.training else list(outputs)
 
     if not entry.work.training:
         return finish(entry, forward, [])
-    # A bias before a batch norm or a softmax has a gradient of zero, and so no relative error.
-    unchecked = [parameter for parameter in model.parameters() if parameter.dim() == 1]
-    checked = [parameter for parameter in model.parameters() if parameter.dim() > 1]
+    leaves = list(model.parameters())
     if encoded_at is not None:
-        checked.append(inputs[encoded_at].requires_grad_())
-    run = finish(entry, forward, [*checked, *unchecked])
-    return lambda: run()[: 1 + len(checked)]
+        leaves.append(inputs[encoded_at].requires_grad_())
+    return finish(entry, forward, leaves)
+
+
+def _renewed(input: Any) -> Any:
+    """A new tensor, as each batch has, so that nothing is kept from the last run."""
+    return input.clone() if isinstance(input, Tensor) else input

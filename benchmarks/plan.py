@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from .styles import STYLES
+from .styles import ALL_STYLES, STEP_STYLES, STYLES
 
 OUR_EAGER = "ours_eager"  # on a CPU, this package without Numba
 OUR_ATTENTION = "ours_attention"  # `accelerate` with layers=False
@@ -45,7 +45,7 @@ class Work(NamedTuple):
 
     @property
     def uses_accelerate(self) -> bool:
-        return self.scope in ("library", "style", "no_loop", "vocabulary")
+        return self.scope in ("library", "style", "named_step", "no_loop", "vocabulary")
 
     @property
     def library(self) -> str | None:
@@ -54,8 +54,10 @@ class Work(NamedTuple):
 
     @property
     def takes_a_revision(self) -> bool:
-        """Not the styles: an older `accelerate` may take no name."""
-        return self.scope in ("host", "library", "no_loop", "vocabulary")
+        """A method is left out, since release 0.2 cannot name one."""
+        if self.scope == "named_step":
+            return self.shape.name == "forecasting"
+        return self.scope == "host" or self.uses_accelerate
 
     def contestants(self, on_gpu: bool) -> list[str]:
         if self.uses_accelerate:
@@ -91,9 +93,9 @@ class Work(NamedTuple):
 
 def _style(name: str, score: str, training: bool) -> Work:
     """At the builder's default sizes."""
-    parameters = inspect.signature(STYLES[name]).parameters
+    parameters = inspect.signature(ALL_STYLES[name]).parameters
     sizes = [parameters[size].default for size in ("batch", "source", "width", "encoder_width", "steps")]
-    return Work("style", score, Shape(name, *sizes), training)
+    return Work("style" if name in STYLES else "named_step", score, Shape(name, *sizes), training)
 
 
 TEXTBOOK = Shape("textbook", 1, 3, 128, 128, 3)
@@ -144,8 +146,11 @@ _STYLE_SCORES = {
     "pointer_generator": "location",
     "espnet": "location",
     "fairseq": "dot",
+    "tutorial": "additive",
+    "synthesis": "location",
+    "forecasting": "additive",
 }
-STYLED = [_style(name, _STYLE_SCORES[name], training) for name in STYLES for training in _BOTH]
+STYLED = [_style(name, _STYLE_SCORES[name], training) for name in (*STYLES, *STEP_STYLES) for training in _BOTH]
 WITHOUT_ATTENTION = [
     *(Work("no_loop", "none", Shape(f"mlp_{width}", 32, 1, width, width, 1), True) for width in (256, 1024)),
     Work("no_loop", "none", Shape("mlp_1024_batch_1", 1, 1, 1024, 1024, 1), True),

@@ -19,6 +19,7 @@ from .report import Report, Row
 
 _MIN_ROUNDS = 7
 _MAX_ROUNDS = 300
+_RUNS_TO_TRACE = 2  # so that the run that is checked takes the route that is timed
 
 
 class _Ready(NamedTuple):
@@ -33,6 +34,8 @@ def _ready(entry: workloads.Entry) -> _Ready:
     if entry.graphed and entry.work.scope != "beam":  # a search replays its own step
         run = measure.graphed(run)
     with measure.cudnn_tf32(False):
+        for _ in range(_RUNS_TO_TRACE if entry.is_ours and entry.work.uses_accelerate else 0):
+            run()
         first = run()
         error = None if entry.work.scope == "host" else workloads.check(entry, first)
     run()

@@ -150,6 +150,7 @@ BUILDERS: dict[str, Callable[[Entry], Run]] = {
     **{builder.__name__: builder for builder in (pieces.lstm, pieces.linear, pieces.halves, pieces.heads)},
     "library": accelerated.library,
     "style": accelerated.style,
+    "named_step": accelerated.style,
     "no_loop": accelerated.no_loop,
     "vocabulary": accelerated.vocabulary,
 }
@@ -173,8 +174,13 @@ def check(entry: Entry, results: list[Tensor]) -> float:
 
 
 def compare(entry: Entry, results: list[Tensor], expected: list[Tensor]) -> float:
-    pairs = zip(results, expected, strict=True)
-    worst = float(torch.stack([((got - exact).norm() / exact.norm()).cpu().double() for got, exact in pairs]).max())
+    sizes = [exact.norm() for exact in expected]
+    if entry.work.uses_accelerate and entry.work.training:
+        # A bias before a batch norm or a softmax has a gradient of zero, so each is set against the largest gradient.
+        largest = max(sizes[1:])
+        sizes = [largest if exact.dim() == 1 else size for exact, size in zip(expected, sizes, strict=True)]
+    errors = [(got - exact).norm() / size for got, exact, size in zip(results, expected, sizes, strict=True)]
+    worst = float(torch.stack([error.cpu().double() for error in errors]).max())
     limit = 1e-3 if entry.dtype == torch.float32 else 0.1
     if not worst <= limit:
         raise AssertionError(f"{entry.contestant} is wrong at {entry.work.name}: relative error {worst:.2g}")
