@@ -16,7 +16,7 @@ from torch import nn
 from torch.compiler import is_dynamo_compiling
 
 from ..nn.layers import Substitute
-from ..ops import compat
+from ..ops import compat, loops
 from .base import Swap, class_method
 
 
@@ -130,6 +130,26 @@ def remove(module: nn.Module, name: str | None = None) -> None:
     for key, value in list(vars(module).items()):
         if type(value) is StandIn and value._name == key and key not in installation.swaps:
             del vars(module)[key]
+
+
+def set_aside(module: nn.Module) -> Callable[[], None]:
+    """Take out the module's swaps without closing them, and give a function that puts them back. Their loops end.
+
+    It puts back the very same stand-ins, since Dynamo would trace again for new ones.
+    """
+    installation = _installations.get(id(module))
+    if installation is None or installation.reference() is not module:
+        return lambda: None
+    swaps = {name: installation.swaps.pop(name) for name in list(installation.swaps)}
+    stand_ins = {key: value for key, value in vars(module).items() if type(value) is StandIn and value._name == key}
+    remove(module)
+    loops.end_loops_of(module)
+
+    def put_back() -> None:
+        installation.swaps.update(swaps)
+        vars(module).update(stand_ins)
+
+    return put_back
 
 
 def installed(module: nn.Module) -> Iterator[Swap]:
