@@ -1,4 +1,4 @@
-"""The clock, and peak memory."""
+"""Measuring time and peak memory."""
 
 import contextlib
 import itertools
@@ -14,6 +14,8 @@ _STANDARD_ERROR = 2
 
 
 class Budget:
+    """The seconds that tuning may take."""
+
     def __init__(self, seconds: float) -> None:
         self._end = clock() + seconds
 
@@ -22,7 +24,7 @@ class Budget:
 
     @contextlib.contextmanager
     def charging_at_most(self, seconds: float) -> Iterator[None]:
-        """For a first run. What it takes beyond a usual one is compiling."""
+        """Count no more than this of the time that the block takes. The rest is taken to be compiling."""
         began = clock()
         try:
             yield
@@ -51,7 +53,7 @@ class Stopwatch:
 
 
 def peak_bytes(work: Callable[[], object], device: torch.device) -> int | None:
-    """Above what was allocated beforehand. None on a device that does not tell."""
+    """The most bytes that the work has allocated at once. None on a device that does not tell."""
     if device.type == "cpu":
         return _peak_on_the_cpu(work)
     if device.type != "cuda":
@@ -75,8 +77,12 @@ def _peak_on_the_cpu(work: Callable[[], object]) -> int:
 
 @contextlib.contextmanager
 def _standard_error_muted() -> Iterator[None]:
-    """The profiler's C++ writes there, and has no switch."""
-    original = os.dup(_STANDARD_ERROR)
+    """Mute standard error, where the profiler's C++ writes and has no switch."""
+    try:
+        original = os.dup(_STANDARD_ERROR)
+    except OSError:  # it is closed
+        yield
+        return
     try:
         with open(os.devnull, "wb") as nowhere:
             os.dup2(nowhere.fileno(), _STANDARD_ERROR)
