@@ -8,12 +8,14 @@ from collections.abc import Callable, Sequence
 from .measure import Budget
 from .runner import Arguments
 
+# These were chosen on a simulated machine where a run takes one to two times its true time. In 100 races of four
+# settings, at most 3 equal ones win there, and at least 97 that are 1.3 times as fast. The tests repeat that.
 FEWEST_ROUNDS = 3  # also when time is up
 _USUAL_ROUNDS = 11
 _MOST_ROUNDS = 41
 _SHORTEST_RACE = 2.0  # seconds, since a short run is a noisy one
-_FAR_BEHIND = 1.3
-_WORTHWHILE = 1.05
+_FAR_BEHIND = 1.3  # times the leader's median: a setting that never beats this is timed no more
+WORTHWHILE = 1.05  # the least speed-up that is applied
 _CHANCE = 0.001  # of a win by luck; small, as each setting has that chance after each round
 
 
@@ -23,6 +25,7 @@ class Trial:
 
     arguments: Arguments | None
     rejection: str | None = None
+    note: str | None = None  # on how it passed the check
     largest_error: float | None = None
     peak_bytes: int | None = None
     times: list[float] = dataclasses.field(default_factory=list)  # one for each round, from the first on
@@ -32,11 +35,16 @@ class Trial:
         return statistics.median(self.times)
 
     def speed_up(self, untouched: "Trial") -> float:
+        """The untouched model's median time over this setting's, in the rounds that both ran."""
         return statistics.median(untouched.times[: len(self.times)]) / self.seconds
+
+    def speed_ups(self, untouched: "Trial") -> list[float]:
+        """The speed-up in each round."""
+        return [theirs / ours for theirs, ours in zip(untouched.times, self.times, strict=False)]
 
 
 def race(untouched: Trial, trials: Sequence[Trial], time_once: Callable[[Trial], None], budget: Budget) -> None:
-    """Each round times each setting once, so that a machine that speeds up or slows down treats all alike."""
+    """Time each setting once in each round, so that a machine that speeds up or slows down treats all alike."""
     running = [trial for trial in trials if trial.rejection is None]
     for rounds in range(1, _MOST_ROUNDS + 1):
         order = [untouched, *running]
@@ -53,11 +61,11 @@ def race(untouched: Trial, trials: Sequence[Trial], time_once: Callable[[Trial],
 
 
 def winner(untouched: Trial, trials: Sequence[Trial]) -> Trial | None:
-    """A named backend must lead by a worthwhile margin, since "auto" also suits other batches and devices."""
+    """The fastest clear winner. A named backend must lead by 5%, since "auto" suits other batches and devices too."""
 
     def merit(trial: Trial) -> float:
         is_named = trial.arguments is not None and "backend" in trial.arguments
-        return trial.speed_up(untouched) / (_WORTHWHILE if is_named else 1)
+        return trial.speed_up(untouched) / (WORTHWHILE if is_named else 1)
 
     clear = [trial for trial in trials if trial.rejection is None and _clearly_wins(trial, untouched)]
     return max(clear, key=merit, default=None)
@@ -67,18 +75,18 @@ def _is_decided(untouched: Trial, running: Sequence[Trial]) -> bool:
     if len(untouched.times) < _USUAL_ROUNDS or sum(sum(trial.times) for trial in running) < _SHORTEST_RACE:
         return False
     leader = min(running, key=lambda trial: trial.seconds)
-    return leader.speed_up(untouched) < _WORTHWHILE or _clearly_wins(leader, untouched)
+    return leader.speed_up(untouched) < WORTHWHILE or _clearly_wins(leader, untouched)
 
 
 def _clearly_wins(trial: Trial, untouched: Trial) -> bool:
-    """By a worthwhile margin, and in more rounds than luck explains. A few must all be won by far, or steadily."""
-    if trial.speed_up(untouched) < _WORTHWHILE:
+    """Whether it leads by 5%, in more rounds than luck explains. Of a few rounds it must win all, far or steadily."""
+    if trial.speed_up(untouched) < WORTHWHILE:
         return False
-    ratios = [theirs / ours for theirs, ours in zip(untouched.times, trial.times, strict=False)]
+    ratios = trial.speed_ups(untouched)
     rounds = len(ratios)
     losses = sum(ratio <= 1 for ratio in ratios)
     chance = sum(math.comb(rounds, fewer) for fewer in range(losses + 1)) / (1 << rounds)  # the sign test
     spread = max(ratios) / min(ratios)
     is_far = min(ratios) > 1 + 1 / rounds
-    is_steady = min(ratios) > _WORTHWHILE * spread**3
+    is_steady = min(ratios) > WORTHWHILE * spread**3
     return chance < _CHANCE or is_far or is_steady

@@ -1,4 +1,4 @@
-"""The order of the work: watch, look for attention, check settings while there is time, and race those that pass."""
+"""Tuning watches a run, looks for attention, checks settings while there is time, and times those that pass."""
 
 import contextlib
 import functools
@@ -7,62 +7,69 @@ from collections.abc import Callable, Iterator
 import torch
 
 from ..ops import backends
-from . import candidates, checking, race
+from . import candidates, race
+from .checking import Checker
 from .measure import Budget
+from .precision import precision_of
 from .race import Trial
-from .report import Report, describe_conditions, label
+from .report import TuningReport, describe_conditions, label
 from .runner import Runner, describe_error
 
-_USUAL_PROBES = 3  # runs that it takes to look for attention
+_USUAL_PROBES = 3  # runs that looking for attention counts as: one for each level of nested modules
 
 
-def tune(runner: Runner, budget: Budget, say: Callable[[str], None]) -> Report:
+def tune(runner: Runner, budget: Budget, say: Callable[[str], None]) -> TuningReport:
     say("watching the untouched model")
     device = runner.devices[0]
     with budget.charging_at_most(0):  # the model's own first run may compile too
-        runner.watch_a_run()
-    runner.look_for_an_outer_graph()
-    precision = checking.precision_of(runner.model, device, runner.watch.dtypes)
-    reference = checking.Reference(runner.results(None), runner.results(None), precision)
+        runner.inspect()
+    precision = precision_of(runner.model, device, runner.watch.dtypes)
+    checker = Checker(runner, precision, budget)
     usual_seconds, peak_bytes = runner.seconds_and_peak_bytes(None)
-    untouched = Trial(None, largest_error=reference.noise, peak_bytes=peak_bytes)
+    untouched = Trial(None, largest_error=checker.noise, peak_bytes=peak_bytes)
 
     say("looking for attention")
     with budget.charging_at_most(_USUAL_PROBES * usual_seconds):
         found = candidates.find(runner)
+    runner.switcher.close_all()
     waiting = candidates.settings(found, _backends_for(device, precision))
 
     trials: list[Trial] = []
     round_seconds = usual_seconds
     reserve = 0.0  # for the race's first rounds, and for a next trial like the last
     while waiting and budget.left() > reserve:
-        trial = Trial(waiting.pop(0))
+        arguments = waiting.pop(0)
+        trial = Trial(arguments)
         trials.append(trial)
-        say(f"checking {len(trials)} of {len(trials) + len(waiting)}: {label(trial.arguments)}")
+        say(f"compiling and checking {len(trials)} of {len(trials) + len(waiting)}: {label(arguments)}")
         with _rejecting_errors(trial):
-            with budget.charging_at_most(usual_seconds):
-                results = runner.results(trial.arguments)
-            trial.largest_error, trial.rejection = reference.judge(results)
+            with budget.charging_at_most(0):
+                runner.warm_up(functools.partial(runner.apply, arguments), usual_seconds)
+            trial.largest_error, trial.rejection, trial.note = checker.check(arguments)
             if trial.rejection is None:
-                rough_seconds, trial.peak_bytes = runner.seconds_and_peak_bytes(trial.arguments)
+                rough_seconds, trial.peak_bytes = runner.seconds_and_peak_bytes(arguments)
                 round_seconds += rough_seconds
                 reserve = race.FEWEST_ROUNDS * (round_seconds + rough_seconds) + 2 * rough_seconds
+        if trial.rejection is not None:
+            runner.switcher.close(arguments)
 
     say("timing")
     race.race(untouched, trials, functools.partial(_time_once, runner), budget)
-    return Report(
-        conditions=describe_conditions(device, precision, reference.has_gradients),
+    return TuningReport(
+        conditions=describe_conditions(device, precision, checker.has_gradients),
         untouched=untouched,
         trials=trials,
         winner=race.winner(untouched, trials),
         left_out=waiting,
         passed_over=found.passed_over,
-        notes=[*reference.caveats(), *found.notes(), *_environment_notes()],
+        not_put_back=dict(runner.not_put_back),
+        is_for_a_list=runner.is_a_list,
+        notes=[*checker.caveats(), *found.notes(), *_environment_notes()],
     )
 
 
 def _backends_for(device: torch.device, precision: str) -> list[str]:
-    """The rule, and then the device's best backend without it. The environment's backend would override the rule."""
+    """The backends to try: "auto" and the device's best by name, or only the one that the environment sets."""
     if backends.is_named("auto"):
         return [backends.resolve("auto")]
     dtype = torch.float64 if precision == "float64" else torch.float32
@@ -82,7 +89,7 @@ def _time_once(runner: Runner, trial: Trial) -> None:
 
 @contextlib.contextmanager
 def _rejecting_errors(trial: Trial) -> Iterator[None]:
-    """An error of the untouched model is the caller's to see."""
+    """Reject the setting if the block raises. An error of the untouched model goes on to the caller."""
     try:
         yield
     except Exception as error:

@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 from ..ops import compat
 from ..ops.modes import autocast_dtype
 from .outputs import named_tensors
-from .snapshot import SavedGrad
+from .saved_tensors import SavedGrad
 
 _GRAD: Any = Tensor.grad
 _GRAD_ACCESS = (_GRAD.__get__, _GRAD.__set__)

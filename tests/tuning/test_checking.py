@@ -10,12 +10,12 @@ import random
 import numpy as np
 import pytest
 import torch
+from torch import nn
 from torch.utils.checkpoint import checkpoint
-from tunable import backend_of, is_accelerated, looper
+from tunable import backend_of, check, is_accelerated, looper
 
 from attn_seq2seq.ops.cells import affine
-from attn_seq2seq.tuning import checking
-from attn_seq2seq.tuning.runner import Results
+from attn_seq2seq.tuning.precision import precision_of
 from machine import DEVICE
 
 pytestmark = pytest.mark.usefixtures("one_round")
@@ -137,12 +137,13 @@ def test_a_setting_that_raises_only_later_is_rejected(clock):
     runs = itertools.count()
 
     def run():
-        if backend_of(model) == "auto" and next(runs) == 2:
+        if backend_of(model) == "auto" and next(runs) == 4:
             raise MemoryError("no room")
         return model(inputs)
 
     report = clock.tune(model, run)
     assert report.arguments == {"backend": "eager"} and "MemoryError: no room" in rejections(report)
+    assert report.trials[0].peak_bytes is not None  # so it had passed the check
 
 
 def test_every_run_draws_the_same_random_numbers(clock):
@@ -212,32 +213,58 @@ def test_autocast_counts_though_no_module_returns_its_dtype(clock):
     assert "bfloat16" in str(report)
 
 
-def rejection(wanted, got, precision="float32"):
-    def results(gradients):
-        return Results({"output": torch.ones(1)}, {name: torch.full((4,), value) for name, value in gradients.items()})
+def weighted(gradients, wrong, dtype=torch.float32):
+    """A model and a run whose extra weights get these gradients, or the wrong ones if accelerated in this dtype."""
+    model, inputs = looper()
+    model.extra = nn.ParameterDict({name: torch.ones(4, device=DEVICE) for name in gradients})
+    model.to(dtype)
 
-    return checking.Reference(results(wanted), results(wanted), precision).judge(results(got)).rejection
+    def run():
+        factors = gradients | wrong if is_accelerated(model) and model.output.weight.dtype == dtype else gradients
+        return model(inputs.to(dtype)).mean() + sum(factors[name] * model.extra[name].sum() for name in factors)
 
-
-def test_a_gradient_is_judged_against_the_largest_too():
-    wanted = {"large": 1.0, "small": 0.01, "bias": 1e-7}
-    assert rejection(wanted, wanted | {"bias": -3e-7}) is None
-    assert rejection(wanted, {"large": 1.0, "small": 0.01}) is None
-    assert "bias differs" in rejection(wanted, wanted | {"bias": 1e-3})
-    assert "small differs" in rejection(wanted, wanted | {"small": 0.0101})
+    return model, run
 
 
 @pytest.mark.parametrize(
-    ("precision", "allowed"), [("float64", 2e-7), ("float32", 1e-3), ("tf32", 5e-3), ("bfloat16", 0.03)]
+    ("wrong", "named"),
+    [({"zero": -3e-7}, None), ({"zero": 0}, None), ({"zero": 1e-4}, "zero"), ({"small": 1.01e-3}, "small")],
 )
-def test_the_limit_follows_the_dtype(precision, allowed):
-    assert rejection({"weight": 1.0}, {"weight": 1 + allowed}, precision) is None
-    assert rejection({"weight": 1.0}, {"weight": 1 + 10 * allowed}, precision) is not None
+def test_a_gradient_is_judged_by_its_own_size_unless_it_is_negligible(wrong, named):
+    rejection = check(*weighted({"large": 1.0, "small": 1e-3, "zero": 1e-7}, wrong)).rejection
+    assert rejection is None if named is None else rejection.startswith(f"the gradient of extra.{named} differs")
+
+
+@pytest.mark.parametrize(("dtype", "allowed"), [(torch.float64, 2e-7), (torch.float32, 1e-3), (torch.bfloat16, 0.03)])
+def test_the_limit_follows_the_dtype(dtype, allowed):
+    assert check(*weighted({"weight": 1.0}, {"weight": 1 + allowed}, dtype)).rejection is None
+    assert check(*weighted({"weight": 1.0}, {"weight": 1 + 10 * allowed}, dtype)).rejection is not None
+
+
+def test_a_small_weights_zeroed_gradient_is_named_under_autocast(clock):
+    with MODES["autocast"]():
+        report = clock.tune(*weighted({"large": 1.0, "small": 1e-4}, {"small": 0}))
+    assert report.arguments is None and "the gradient of extra.small differs by 1.0e+00" in rejections(report)
+    assert "Every setting that was tried was rejected" in str(report)
+
+
+@pytest.mark.parametrize(
+    "convert", [np.array, lambda array: array[::-1], np.sum, lambda array: array.astype(">f4"), lambda array: array > 0]
+)
+def test_numpy_results_are_compared(clock, convert):
+    model, inputs = looper()
+
+    @torch.no_grad()
+    def run():
+        return convert((model(inputs) + (backend_of(model) == "auto")).cpu().numpy()), np.array(["text"])
+
+    report = clock.tune(model, run)
+    assert report.arguments == {"backend": "eager"} and "output[0] differs" in rejections(report)
 
 
 def test_cudnns_tf32_is_allowed_for(monkeypatch):
     gpu = torch.device("cuda")
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
-    assert checking.precision_of(torch.nn.GRU(2, 2), gpu, [torch.float32]) == "tf32"
-    assert checking.precision_of(torch.nn.GRUCell(2, 2), gpu, [torch.float32]) == "float32"
-    assert checking.precision_of(torch.nn.GRU(2, 2), gpu, [torch.float32, torch.bfloat16]) == "bfloat16"
+    assert precision_of(torch.nn.GRU(2, 2), gpu, [torch.float32]) == "tf32"
+    assert precision_of(torch.nn.GRUCell(2, 2), gpu, [torch.float32]) == "float32"
+    assert precision_of(torch.nn.GRU(2, 2), gpu, [torch.float32, torch.bfloat16]) == "bfloat16"

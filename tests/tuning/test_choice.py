@@ -1,17 +1,20 @@
 """Which setting wins, how the time is spent, and what the report says."""
 
 import copy
+import io
 import itertools
 import math
+import os
 import random
 import re
+import sys
 
 import pytest
 import torch
 from torch import nn
 from tunable import WIDTH, Looper, backend_of, is_accelerated, looper
 
-from attn_seq2seq import accelerate, autotune
+from attn_seq2seq import accelerate, autotune, demo, restore
 from attn_seq2seq.ops import backends
 from attn_seq2seq.tuning import measure, race
 from machine import DEVICE, HAS_GPU
@@ -84,6 +87,52 @@ def test_a_small_but_steady_gain_wins_in_few_rounds(clock, few_rounds):
     assert clock.tune(model, lambda: model(inputs), costs(model, auto=0.9)).arguments == {}
 
 
+def test_a_gain_that_noise_hides_is_reported_with_its_spread(clock, few_rounds):
+    model, inputs = looper()
+    paces = itertools.cycle([0.5, 1.25, 1 / 1.3])
+    report = clock.tune(model, lambda: model(inputs), lambda: next(paces) if backend_of(model) == "auto" else 1)
+    shown = " ".join(str(report).split())
+    assert report.arguments is None and "The timing was too noisy to show a gain, so nothing was changed" in shown
+    assert "measured 1.30x, but its timing had a spread from 0.80x to 2.00x over 3 rounds" in shown
+
+
+def test_each_rows_speed_up_follows_from_its_time(clock):
+    """The machine slows down after a setting that is far behind has stopped being timed: 13 runs and 3 rounds in."""
+    model, inputs = looper()
+    cost = costs(model, auto=0.5, eager=0.9)
+    runs = itertools.count()
+    report = clock.tune(model, lambda: model(inputs), lambda: cost() * (1 if next(runs) < 13 + 3 * 3 else 3))
+    rows = [(float(time), float(gain)) for time, gain in re.findall(r"([\d.]+) ms +([\d.]+)x", str(report))]
+    assert [gain for _, gain in rows] == [1, 2, 1.11] and report.trials[1].seconds == pytest.approx(0.9)
+    assert [time for time, _ in rows] == [3000, 1500, 2700]
+
+
+def test_a_list_of_modules_is_tuned_and_its_line_does_the_same(clock, few_rounds):
+    decoder, inputs = looper()
+    models = [nn.Linear(WIDTH, WIDTH).to(DEVICE), decoder]
+    fresh = copy.deepcopy(models)
+
+    def run():
+        logits = decoder(models[0](inputs))
+        return logits * 1.1 - 0.1 * logits.detach() if backend_of(decoder) == "auto" else logits
+
+    report = clock.tune(models, run, costs(decoder, eager=0.5))
+    assert re.search(r"the gradient of 1\.(cell|output)\.|the gradient of 0\.", report.trials[0].rejection)
+    exec(re.search(r"paste:\s+(.*)", str(report))[1], {"accelerate": accelerate, "model": fresh})
+    assert [backend_of(each) for each in (*models, *fresh)] == ["eager"] * 4
+
+
+def test_the_names_in_a_tuple_start_with_the_index(clock, one_round):
+    captioner = demo.Captioner(5, 12, WIDTH).to(DEVICE)
+    models = nn.Linear(3, 12).to(DEVICE), captioner
+    image = torch.randn(2, 5, 3, device=DEVICE)
+    words = torch.zeros(2, 3, dtype=torch.long, device=DEVICE)
+    report = clock.tune(models, lambda: captioner(models[0](image), words), costs(captioner, auto=0.5), seconds=20)
+    assert report.arguments["attention"].startswith("1") and "# model: the same list" in str(report)
+    restore(models)
+    assert report.arguments["attention"] in accelerate(models, **report.arguments)
+
+
 def test_a_machine_that_speeds_up_favours_no_setting(clock):
     model, inputs = looper()
     runs = itertools.count()
@@ -111,7 +160,8 @@ def test_no_trial_starts_after_the_time_is_up(clock, seconds, tried):
     assert left_out.count("accelerate(") == 2 - tried
     assert ('accelerate(model, backend="eager")' in left_out) == (tried < 2)
     assert report.arguments == ({} if tried else None)
-    assert clock.now <= max(seconds + 1, 11)
+    warming_up = tried * 2 * 0.5
+    assert clock.now - warming_up <= max(seconds + 2, 12)  # the first two runs are free too
 
 
 def test_a_setting_that_is_far_behind_stops_being_timed(clock):
@@ -192,6 +242,24 @@ def test_progress_goes_to_standard_error_and_nothing_else_is_printed(clock, few_
     assert ("checking 1 of 2" in shown.err) if progress else not shown.err
 
 
+@pytest.mark.parametrize("stream", ["None", "closed", "without its descriptor"])
+def test_a_closed_standard_error_is_no_obstacle(clock, few_rounds, capfd, monkeypatch, stream):
+    model, inputs = looper()
+    original = os.dup(2)
+    closed = io.TextIOWrapper(io.FileIO(2, "w", closefd=False), write_through=True)
+    if stream == "closed":
+        closed.close()
+    monkeypatch.setattr(sys, "stderr", None if stream == "None" else closed)
+    os.close(2)
+    try:
+        report = clock.tune(model, lambda: model(inputs), progress=True)
+    finally:
+        os.dup2(original, 2)
+        os.close(original)
+        monkeypatch.undo()
+    assert report.arguments == {} and report.untouched.peak_bytes and not capfd.readouterr().out
+
+
 def test_modules_that_are_passed_over_are_named_with_the_reason(clock, few_rounds):
     class Scaled(nn.Linear):
         pass
@@ -220,6 +288,7 @@ def test_modules_that_are_passed_over_are_named_with_the_reason(clock, few_round
     ("arguments", "error", "message"),
     [
         ({"model": "model"}, TypeError, "model must be an nn.Module"),
+        ({"model": [Looper(), 3]}, TypeError, r"model\[1\] must be an nn.Module"),
         ({"model": nn.LazyLinear(3)}, ValueError, "weight has no values yet"),
         ({"model": nn.Linear(2, 2, device="meta")}, ValueError, "weight has no values yet"),
         ({"run": torch.ones(1)}, TypeError, "run must be a function"),

@@ -1,10 +1,17 @@
 """Small models to tune, and a clock that only their runs move."""
 
+import contextlib
+import math
+
 import torch
 from torch import nn
 
 from attn_seq2seq import autotune
 from attn_seq2seq.swaps.install import installed
+from attn_seq2seq.tuning.checking import Checker
+from attn_seq2seq.tuning.measure import Budget
+from attn_seq2seq.tuning.precision import precision_of
+from attn_seq2seq.tuning.runner import leaving_no_trace
 from machine import DEVICE
 
 WIDTH = 8
@@ -39,6 +46,27 @@ def is_accelerated(model):
 def backend_of(model):
     """None if it is untouched."""
     return next((swap.backend for module in model.modules() for swap in installed(module) if swap.description), None)
+
+
+@contextlib.contextmanager
+def checking(model, run, arguments):
+    """Gives a function that checks this setting as `autotune` does, with no search and no timing."""
+    with leaving_no_trace(model, run) as runner:
+        runner.inspect()
+        checker = Checker(runner, precision_of(runner.model, DEVICE, runner.watch.dtypes), Budget(math.inf))
+        runner.warm_up(lambda: runner.apply(arguments), usual_seconds=math.inf)
+
+        def check_now():
+            result = checker.check(arguments)
+            runner.put_back()
+            return result
+
+        yield check_now
+
+
+def check(model, run, **arguments):
+    with checking(model, run, {"backend": "eager"} | arguments) as check_now:
+        return check_now()
 
 
 class Clock:
