@@ -3,6 +3,7 @@
 import functools
 import itertools
 import statistics
+import sys
 import time
 from collections.abc import Callable, Sequence
 
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from .nn import AttentionDecoder, GeneralAttention
+from .ops import backends
 from .ops.attention.memory import AttentionMemory
 from .search import greedy_search
 
@@ -27,14 +29,20 @@ CAPTIONING_SHAPE = (16, 196, 1024, 256, 12)  # batch, pixels, encoder width, wid
 CAPTIONING_WORDS = 1000
 
 
+def _say_compiling(purpose: str, device: torch.device) -> None:
+    if sys.stderr is not None and backends.choose("auto", device, torch.float32) != "eager":
+        sys.stdout.flush()
+        print(f"demo: compiling the kernels for {purpose}, unless they are cached", file=sys.stderr, flush=True)
+
+
 def numbers(sentences: Sequence[Sequence[str]], device: torch.device) -> Tensor:
-    """(B,4), ending with the end token. A word and its translation have the same number."""
+    """The sentences as (B,4) tokens, with the end token last. A word and its translation have the same number."""
     words = list(_DICTIONARY)
     return torch.tensor([[*map(words.index, sentence), _END] for sentence in sentences], device=device)
 
 
-class Model(nn.Module):
-    """Each encoder output knows one word and its place, so attention has to find the word to translate."""
+class ToyTranslator(nn.Module):
+    """A translator whose encoder outputs each know one word and its place, so attention must find the right one."""
 
     def __init__(self, width: int = 32) -> None:
         super().__init__()
@@ -46,10 +54,11 @@ class Model(nn.Module):
         return self.places + nn.functional.embedding(source, self.words.weight)
 
 
-def train(device: torch.device, steps: int = 300) -> tuple[Model, list[float]]:
-    """The model, and each step's loss."""
+def train(device: torch.device, steps: int = 300) -> tuple[ToyTranslator, list[float]]:
+    """Train the toy translator, and give it with each step's loss."""
+    _say_compiling("the toy translator", device)
     torch.manual_seed(0)
-    model = Model().to(device)
+    model = ToyTranslator().to(device)
     corpus = numbers(CORPUS, device)
     losses = []
     optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
@@ -65,7 +74,7 @@ def train(device: torch.device, steps: int = 300) -> tuple[Model, list[float]]:
 
 
 @torch.no_grad()
-def translate(model: Model, sentence: Sequence[str]) -> list[tuple[str, list[float]]]:
+def translate(model: ToyTranslator, sentence: Sequence[str]) -> list[tuple[str, list[float]]]:
     """Each output word, with its weights over the source's words and end token."""
     source = numbers([sentence], model.places.device)
     state, memory = model.decoder.start(model.encode(source))
@@ -78,7 +87,8 @@ def translate(model: Model, sentence: Sequence[str]) -> list[tuple[str, list[flo
 
 
 def time_loops(device: torch.device) -> tuple[float, float]:
-    """Median seconds for (ours, eager PyTorch): a decoder's attention steps, forward plus backward."""
+    """The median seconds of a decoder's attention steps, forward plus backward, for (ours, eager PyTorch)."""
+    _say_compiling("the attention loop", device)
     batch, source_length, width, steps = TRANSLATION_SHAPE
     keys = torch.randn(batch, source_length, width, device=device, requires_grad=True)
     queries = [(torch.randn(batch, width, device=device) * width**-0.5).requires_grad_() for _ in range(steps)]
@@ -116,7 +126,7 @@ class TutorialAttention(nn.Module):
         self.energy = nn.Linear(width, 1)
 
     def forward(self, image: Tensor, hidden: Tensor) -> Tensor:
-        """(B,S,E) and (B,H) -> the context (B,E)."""
+        """The context (B,E), for an image (B,S,E) and a hidden state (B,H)."""
         scores = self.energy(torch.tanh(self.key(image) + self.query(hidden).unsqueeze(1)))
         weights: Tensor = scores.softmax(dim=1)
         return (weights * image).sum(dim=1)
@@ -131,7 +141,7 @@ class Captioner(nn.Module):
         self.output = nn.Linear(width, words)
 
     def forward(self, image: Tensor, previous_words: Tensor) -> Tensor:
-        """(B,S,E) and (B,T) -> the logits (B,T,words)."""
+        """The logits (B,T,words), for an image (B,S,E) and the previous words (B,T)."""
         hidden = image.new_zeros(len(image), self.cell.hidden_size)
         cell_state = torch.zeros_like(hidden)
         logits = []
