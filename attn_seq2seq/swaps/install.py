@@ -16,7 +16,7 @@ from torch import nn
 from torch.compiler import is_dynamo_compiling
 
 from ..nn.layers import Substitute
-from ..ops import compat, loops
+from ..ops import compat
 from .base import Swap, class_method
 
 
@@ -133,7 +133,7 @@ def remove(module: nn.Module, name: str | None = None) -> None:
 
 
 def set_aside(module: nn.Module) -> Callable[[], None]:
-    """Take out the module's swaps without closing them, and give a function that puts them back. Their loops end.
+    """Take out the module's swaps without closing them, and give a function that puts them back.
 
     It puts back the very same stand-ins, since Dynamo would trace again for new ones.
     """
@@ -143,7 +143,6 @@ def set_aside(module: nn.Module) -> Callable[[], None]:
     swaps = {name: installation.swaps.pop(name) for name in list(installation.swaps)}
     stand_ins = {key: value for key, value in vars(module).items() if type(value) is StandIn and value._name == key}
     remove(module)
-    loops.end_loops_of(module)
 
     def put_back() -> None:
         installation.swaps.update(swaps)

@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import nn
 
+from ..ops import loops
 from ..swaps import Model, accelerate, as_one_module, install, restore
 from ..swaps.base import Swap
 
@@ -30,6 +31,7 @@ class Switcher:
         installers = self._installers.setdefault(self._current, [])
         for module in self._whole.modules():
             installers.append(install.set_aside(module))
+            loops.end_loops_of(module)  # or one run's work on the keys would serve the next
         self._current = None
 
     def switch_to_as_given(self) -> None:
