@@ -94,6 +94,17 @@ def test_each_form_of_an_input_has_its_own_graph(graphs):
     assert (replayer.captures, replayer.replays) == (len(forms), 2 * len(forms))
 
 
+def test_a_slice_keeps_a_gap_that_does_not_depend_on_what_it_was_cut_from(graphs):
+    def each(x):
+        seen.append(x.stride())
+        return (x + 1,)
+
+    replayer, seen = Replayer("step"), []
+    for steps in (2, 50):
+        replayer.start(each, [], trace=0)(torch.ones(3, steps, 8, device=DEVICE)[:, 1])
+    assert seen[:2] == [(16, 1)] * 2 and (replayer.captures, replayer.replays) == (1, 2)
+
+
 def test_one_tensor_may_be_given_twice(graphs):
     weight, x = small_leaves(3, 3)
     step = Replayer("step").start(lambda a, b, x, y: (a * x, b * y * y), [weight, weight], trace=0)
@@ -155,6 +166,16 @@ def test_a_copied_tensor_that_is_edited_is_an_error_only_if_it_must_be_copied_ag
     replayer.start(scaled, [other], trace=scaled)(x)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         result.sum().backward()
+
+
+def test_backward_sees_a_shared_tensor_as_forward_did_though_its_data_be_replaced(graphs):
+    replayer, (weight, other, x) = Replayer("step"), small_leaves(3, 3, 3)
+    assert_steps_alike(replayer, scaled, weight, x)
+    wanted = torch.autograd.grad(scaled(weight, x)[0].sum(), x)
+    (result,) = replayer.start(scaled, [weight], trace=scaled)(x)
+    weight.data = -weight.data
+    replayer.start(scaled, [other], trace=scaled)(x)
+    assert_same(torch.autograd.grad(result.sum(), x), wanted)
 
 
 def test_a_constant_that_the_step_reads_outlives_its_owner(graphs):
@@ -228,6 +249,16 @@ def test_a_step_that_cannot_be_captured_runs_plainly_with_one_warning(graphs, ea
     assert [str(warning.message) for warning in caught] == [loops[1].refusal] == list(replayer.refusals.values())
     assert graphs.captures == 0
     assert assert_steps_alike(replayer, scaled, *small_leaves(3, 3)).refusal is None and graphs.replays == 6
+
+
+def test_a_refused_rehearsal_does_not_spoil_a_loop_that_is_under_way(graphs):
+    replayer, (weight, other, x) = Replayer("step"), small_leaves(3, 3, 3)
+    step = replayer.start(scaled, [weight], trace=0)
+    step(x)
+    with pytest.warns(RuntimeWarning, match="waits for the device"):
+        replayer.start(REFUSED["item"][0], [other], trace=1)(x)
+    assert_same(step(x), scaled(weight, x))
+    assert graphs.replays == 2
 
 
 @pytest.mark.parametrize("edited", ["shared", "varying", "other"])

@@ -99,6 +99,22 @@ def test_past_the_cap_a_new_shape_runs_without_a_graph(graphs, monkeypatch):
     assert refusals == [False, False, True, True, False] and len(caught) == 1 and replayer.captures == 2
 
 
+def test_a_shape_has_at_most_eight_backward_graphs(graphs):
+    replayer, (x,) = Replayer("step"), small_leaves(3)
+    results = replayer.start(lambda x: tuple(x * factor for factor in range(10)), [], trace=0)(x)
+    found = [torch.autograd.grad(result.sum(), x, retain_graph=True)[0].tolist() for result in results]
+    assert found == [[factor] * 3 for factor in range(10)] and replayer.captures == 1 + 8
+
+
+def test_a_loop_that_outlives_closing_lets_go_of_its_graph(graphs):
+    replayer, (keys, x) = Replayer("step"), small_leaves((5, 3), 3)
+    step = replayer.start(summed, [keys], trace=0)
+    step(x)
+    replayer.close()
+    assert_same(step(x), summed(keys, x))
+    assert replayer.captures == 2 and replayer.nbytes > 0
+
+
 def test_a_loop_that_may_not_capture_replays_only_what_has_a_graph(graphs):
     replayer, (keys, x) = Replayer("step"), small_leaves((5, 3), (4, 3))
     replayer.start(summed, [keys], trace=0)(x)

@@ -126,6 +126,24 @@ def test_two_loops_that_take_turns(graphs):
     assert replayer.replays == 16
 
 
+def test_factors_are_multiplied_out_with_their_own_loops_keys(graphs):
+    def each(keys, vector, query):
+        return (AttentionMemory(keys, score=Additive(vector), backend="eager").attend(query)[0],)
+
+    def run(start):
+        first, second = start(keys), start(other_keys)
+        first(query)  # so the first loop's slot is older than the second's steps, and waits for them
+        (result,) = first(*second(query))
+        return torch.autograd.grad(loss_of([result]), leaves)
+
+    replayer = Replayer("step")
+    keys, other_keys, vector, query = leaves = small_leaves((2, 5, 4), (2, 5, 4), 4, (2, 4))
+    wanted = run(lambda keys: lambda query: each(keys, vector, query))
+    for _ in range(2):
+        assert_same(run(lambda keys: replayer.start(each, (keys, vector), trace=0)), wanted)
+    assert replayer.replays == 10
+
+
 def test_a_retained_graph_gives_the_same_gradients_again(graphs):
     decoder, batch = ToyDecoder(), toy_batch()
     _, wanted = trained(decoder, batch, replay=False)
@@ -187,6 +205,19 @@ def test_higher_derivatives_with_dropout(graphs, order):
     assert decoder.replayer.replays >= 12
 
 
+def test_a_second_derivative_for_an_input_that_is_larger_than_its_memory(graphs):
+    def second_derivative(step):
+        (grad,) = torch.autograd.grad(step(x.expand(500, 3))[0].sum(), x, create_graph=True)
+        return torch.autograd.grad(grad.sum(), x)
+
+    def each(rows):
+        return (rows.mean(0) ** 3,)
+
+    (x,) = small_leaves(3)
+    assert_same(second_derivative(Replayer("step").start(each, [], trace=0)), second_derivative(each))
+    assert graphs.replays == 1
+
+
 def test_batched_gradients(graphs):
     decoder, batch = ToyDecoder(), toy_batch()
     trained(decoder, batch, replay=True)
@@ -209,13 +240,13 @@ def test_a_checkpointed_loop(graphs, use_reentrant):
 
 def test_frozen_weights_and_a_later_thaw(graphs):
     decoder, batch = ToyDecoder(), toy_batch()
-    for frozen in (decoder.cell, decoder, decoder.embedding):
+    for frozen in (decoder.query.bias, decoder.cell.bias_hh, decoder.cell, decoder):
         decoder.requires_grad_()
         frozen.requires_grad_(False)
         leaves = [leaf for leaf in (*decoder.parameters(), batch[1]) if leaf.requires_grad]
         for _ in range(2):
             assert_same(*[torch.autograd.grad(loss_of(decoder(*batch, replay=flag)), leaves) for flag in (True, False)])
-    assert decoder.replayer.replays == 48
+    assert decoder.replayer.replays == 64
 
 
 def test_a_gradient_that_would_be_none_stays_none(graphs):
@@ -230,14 +261,23 @@ def test_a_gradient_that_would_be_none_stays_none(graphs):
     assert replayer.replays == 4
 
 
-@pytest.mark.parametrize("varying", ["weight", "keys", "mask"])
-def test_a_gradient_is_not_deferred_if_what_it_is_formed_from_varies(graphs, varying):
+@pytest.mark.parametrize(
+    ("varying", "backend"),
+    [
+        ("weight", "eager"),
+        ("keys", "eager"),
+        ("mask", "eager"),
+        pytest.param("mask", "triton", marks=pytest.mark.kernels),
+    ],
+    indirect=["backend"],
+)
+def test_a_gradient_is_not_deferred_if_what_it_is_formed_from_varies(graphs, varying, backend):
     def each(weight, keys, vector, state, keep):
         scale = state.detach().mean()  # which no autograd graph shows
         query = LinearLoop((weight * scale if varying == "weight" else weight, None), "eager").step(state)
         keys = keys * scale if varying == "keys" else keys
         keep = keep if varying == "mask" else None
-        memory = AttentionMemory(keys, score=Additive(vector), keep_mask=keep, backend="eager")
+        memory = AttentionMemory(keys, score=Additive(vector), keep_mask=keep, backend=backend)
         return (memory.attend(query)[0],)
 
     def run(step):
@@ -269,6 +309,20 @@ def test_work_on_shared_tensors_that_the_step_then_edits(graphs):
         results = step(*step(*step(state))), each(weight, *each(weight, *each(weight, state)))
         assert_same(*[(result, torch.autograd.grad(result, [weight, state], weight)) for result in results])
     assert replayer.replays == 12 and not any("exp" in kernels for kernels in graphs.kernels)
+
+
+def test_random_numbers_and_unlike_constants_are_not_mistaken_for_earlier_work(graphs):
+    def each(counts, x):
+        return x + torch.rand_like(counts, dtype=x.dtype), counts + 1, counts + 1.0
+
+    counts, x = torch.arange(4, device=DEVICE), torch.zeros(4, device=DEVICE)
+    step = Replayer("step").start(each, [counts], trace=0)
+    for seed in range(3):
+        torch.manual_seed(seed)
+        found = step(x)
+        torch.manual_seed(seed)
+        assert_same(found, each(counts, x))
+    assert graphs.replays == 3
 
 
 def test_torchs_own_recurrent_layers_and_convolutions(graphs):
