@@ -88,10 +88,10 @@ def trace():
         for name, value in [*zip(self.arg_names, args, strict=False), *kwargs.items()]:
             for tensor in value if isinstance(value, tuple) else (value,):
                 if isinstance(tensor, torch.Tensor) and tensor.numel():
-                    start = tensor.untyped_storage().data_ptr()
-                    if start not in storages:
-                        storages[start] = _Storage(name, tensor)
-                    storages[start].admit(tensor)
+                    key = tensor.untyped_storage().data_ptr(), tensor.element_size()
+                    if key not in storages:
+                        storages[key] = _Storage(name, tensor)
+                    storages[key].admit(tensor)
         launches.append(Launch(self.fn.__name__))
         return args, kwargs
 
@@ -104,8 +104,11 @@ def trace():
         if not addresses.size:
             return
         lowest, highest = int(addresses.min()), int(addresses.max())
+        item = max(1, pointers.get_element_ty().primitive_bitwidth // 8)
         for storage in storages.values():
             if highest < storage.start or lowest >= storage.end:
+                continue
+            if storage.item != item and (storage.start, item) in storages:  # one storage holds several dtypes
                 continue
             at = (addresses - storage.start) // storage.item
             inside = (at >= 0) & (at < len(storage.passed))
