@@ -34,9 +34,13 @@ class Swap:
     def run(self, module: Any, /, *args: Any, **kwargs: Any) -> Any:
         raise NotImplementedError
 
+    def end_loops(self, module: nn.Module) -> None:
+        """Drop the work that the module's present loop keeps between its steps."""
+        loops.end_loops_of(module)
+
     def close(self, module: nn.Module) -> None:
         """Free whatever is kept for the module."""
-        loops.end_loops_of(module)
+        self.end_loops(module)
 
 
 class ClassSwap(Swap):

@@ -82,8 +82,11 @@ class NamedStep(Swap):
             return True
         return self._cuda_graph > before._cuda_graph or self._is_a_librarys < before._is_a_librarys
 
-    def close(self, module: nn.Module) -> None:
+    def end_loops(self, module: nn.Module) -> None:
         loops.end_loops_of(self._runner)
+
+    def close(self, module: nn.Module) -> None:
+        super().close(module)
         if self.replayer is not None:
             self.replayer.close()
 
