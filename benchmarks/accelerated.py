@@ -19,14 +19,14 @@ def library(entry: Entry) -> Run:
     work = entry.work
     _, batch, source, width, _, steps, *_ = work.shape
     if work.library == "torchaudio":
-        return _contest(entry, libraries.tacotron(batch, source, steps, infer=not work.training))
+        return contest(entry, libraries.tacotron(batch, source, steps, infer=not work.training))
     if work.library == "speechbrain":
         made = libraries.speechbrain(batch, source, steps, width=width)
     elif work.score == "dot":
         made = libraries.joeynmt(batch, source, steps, "lstm", "luong", width)
     else:
         made = libraries.joeynmt(batch, source, steps, "gru", "bahdanau", width)
-    return _contest(entry, made, encoded_at=1)
+    return contest(entry, made, encoded_at=1)
 
 
 def style(entry: Entry) -> Run:
@@ -35,19 +35,19 @@ def style(entry: Entry) -> Run:
     made = ALL_STYLES[name](batch, source, steps, width=width, encoder_width=encoder_width)
     if entry.contestant == "compile":
         made.model.get_submodule(made.attention).compile()
-    return _contest(entry, made, encoded_at=0, attention=made.attention)
+    return contest(entry, made, encoded_at=0, attention=made.attention)
 
 
 def no_loop(entry: Entry) -> Run:
     name, batch, source, width, *_ = entry.work.shape
     if name == "transformer":
-        return _contest(entry, small_models.transformer(batch, source, width))
-    return _contest(entry, small_models.mlp(batch, width))
+        return contest(entry, small_models.transformer(batch, source, width))
+    return contest(entry, small_models.mlp(batch, width))
 
 
 def vocabulary(entry: Entry) -> Run:
     _, batch, _, width, _, steps, *_ = entry.work.shape
-    return _contest(entry, small_models.language_model(batch, steps, width))
+    return contest(entry, small_models.language_model(batch, steps, width))
 
 
 def _placed(entry: Entry, input: Any) -> Any:
@@ -63,7 +63,7 @@ def _repeat_dropout(device: torch.device) -> None:
         torch.cuda.manual_seed(0)
 
 
-def _contest(entry: Entry, made: Decoder | Style, encoded_at: int | None = None, **options: Any) -> Run:
+def contest(entry: Entry, made: Decoder | Style, encoded_at: int | None = None, **options: Any) -> Run:
     run = _run(entry, made, encoded_at, options)
     if entry.contestant == OUR_EAGER:  # "auto" weighs each call as it would where Numba is not installed
         return mock.patch.object(backends, "has_numba", lambda: False)(run)
@@ -77,7 +77,7 @@ def _run(entry: Entry, made: Decoder | Style, encoded_at: int | None, options: d
     if entry.contestant == OUR_ATTENTION:
         options["layers"] = False
     if entry.is_ours:
-        entry.package.accelerate(model, backend=entry.backend, **options)
+        entry.package.accelerate(model, **{"backend": entry.backend, **options})
 
     def forward() -> list[Any]:
         _repeat_dropout(entry.device)

@@ -97,3 +97,13 @@ def joeynmt(
     mask = torch.arange(source) < _lengths(batch, source)[:, None, None]
     inputs = (torch.randn(batch, steps, width), torch.randn(batch, source, width), torch.randn(batch, width), mask)
     return Decoder(model, inputs, lambda model, *inputs: model(*inputs, steps)[::2])
+
+
+def tacotron_decoder(batch: int, source: int, steps: int, width: int = 1024) -> Decoder:
+    """Tacotron 2's decoder alone, with teacher forcing. Its other widths keep their released shares of the cells'."""
+    widths = {"attention_rnn_dim": width, "decoder_rnn_dim": width, "encoder_embedding_dim": width // 2}
+    widths |= {"symbol_embedding_dim": width // 2, "prenet_dim": width // 4, "attention_hidden_dim": width // 8}
+    widths |= {"attention_location_n_filter": min(32, width // 8), "n_mels": min(80, width // 4)}
+    model = load("torchaudio.models.tacotron2").Tacotron2(**widths).decoder
+    inputs = (torch.randn(batch, model.n_mels, steps), torch.randn(batch, source, width // 2), _lengths(batch, source))
+    return Decoder(model, inputs, lambda model, frames, encoded, lengths: model(encoded, frames, lengths))

@@ -11,6 +11,7 @@ OUR_EAGER = "ours_eager"  # on a CPU, this package without Numba
 OUR_ATTENTION = "ours_attention"  # `accelerate` with layers=False
 OUR_KERNELS = "ours_kernels"  # `accelerate` on a named backend, which no rule weighs
 OUR_REVISION = "revision"  # this package as of the revision given to --against
+REDUCE_OVERHEAD = "reduce_overhead"  # `torch.compile` in that mode, of the step that we replay
 OURS = ("ours", OUR_EAGER, OUR_ATTENTION, OUR_KERNELS, OUR_REVISION)
 
 
@@ -45,21 +46,27 @@ class Work(NamedTuple):
 
     @property
     def uses_accelerate(self) -> bool:
-        return self.scope in ("library", "style", "named_step", "no_loop", "vocabulary")
+        return self.scope in ("library", "style", "named_step", "no_loop", "vocabulary") or self.is_replayed
+
+    @property
+    def is_replayed(self) -> bool:
+        return self.scope in ("replayed", "replay_host")
 
     @property
     def library(self) -> str | None:
         """The package that must be installed."""
-        return self.shape.name.partition("_")[0] if self.scope == "library" else None
+        return self.shape.name.partition("_")[0] if self.scope == "library" or self.is_replayed else None
 
     @property
     def takes_a_revision(self) -> bool:
         """A method is left out, since release 0.2 cannot name one."""
         if self.scope == "named_step":
             return self.shape.name == "forecasting"
-        return self.scope == "host" or self.uses_accelerate
+        return self.scope == "host" or (self.uses_accelerate and not self.is_replayed)
 
     def contestants(self, on_gpu: bool) -> list[str]:
+        if self.is_replayed:
+            return ["ours", "eager", *[REDUCE_OVERHEAD] * (self.scope == "replayed" and self.compiled)]
         if self.uses_accelerate:
             return self._accelerate_contestants(on_gpu)
         ours = ["ours"] if on_gpu or self.scope == "host" else ["ours", OUR_EAGER]
@@ -134,6 +141,13 @@ LIBRARIES = [
     *(Work("library", "location", _SPEECHBRAIN, training) for training in _BOTH),
     *(Work("library", score, _JOEYNMT, True) for score in ("additive", "dot")),
 ]
+_DECODERS = [("location", _TACOTRON_2._replace(key_width=1024)), ("location", _SPEECHBRAIN), ("additive", _JOEYNMT)]
+REPLAYED = [Work("replayed", score, shape, training) for training in _BOTH for score, shape in _DECODERS]
+REPLAY_HOST = [
+    Work("replay_host", score, Shape(shape.name, 2, 6, 16, 8, 100), training)
+    for score, shape in _DECODERS
+    for training in _BOTH
+]
 _SMALL_INFERENCE = [
     Work("library", score, Shape(f"joeynmt_batch_{batch}", batch, 30, 256, 256, 30), False)
     for score in ("additive", "dot")
@@ -160,6 +174,7 @@ WITHOUT_ATTENTION = [
 _TRANSLATOR = Work("translator", "dot", SENTENCE, True)
 
 HEADLINE = [
+    *REPLAYED,
     LIBRARIES[0],
     STYLED[0]._replace(compiled=False),  # compiling for a batch that shrinks would take the stage's time
     Work("loop", "dot", TRANSLATION, True, _BF16),
@@ -197,6 +212,7 @@ CPU = [
     *LIBRARIES,
     *_SMALL_INFERENCE,
     *STYLED,
+    *REPLAY_HOST,
     *WITHOUT_ATTENTION,
     *(Work("loop", "dot", shape, True) for shape in (TRANSLATION, LONG_SOURCE, SENTENCE, TEXTBOOK)),
     Work("stateless", "dot", TRANSLATION, True),
@@ -236,6 +252,7 @@ QUICK = [
     *_HOST,
     _TRANSLATOR,
     _SMALL_INFERENCE[0],
+    REPLAY_HOST[-1],
     WITHOUT_ATTENTION[0],
     Work("vocabulary", "none", _SMALL, True),
 ]

@@ -12,14 +12,14 @@ from typing import Any, NamedTuple
 import pytest
 import torch
 
-from . import layer_sweep, libraries, measure, tile_sweep, workloads
+from . import layer_sweep, libraries, measure, replayed, tile_sweep, workloads
 from .conftest import DEVICE
 from .plan import Work
 from .report import Report, Row
 
 _MIN_ROUNDS = 7
 _MAX_ROUNDS = 300
-_RUNS_TO_TRACE = 2  # so that the run that is checked takes the route that is timed
+_RUNS_TO_TRACE = 3  # so that the run that is checked takes the route that is timed
 
 
 class _Ready(NamedTuple):
@@ -34,7 +34,7 @@ def _ready(entry: workloads.Entry) -> _Ready:
     if entry.graphed and entry.work.scope != "beam":  # a search replays its own step
         run = measure.graphed(run)
     with measure.cudnn_tf32(False):
-        for _ in range(_RUNS_TO_TRACE if entry.is_ours and entry.work.uses_accelerate else 0):
+        for _ in range(_RUNS_TO_TRACE if entry.contestant != "eager" and entry.work.uses_accelerate else 0):
             run()
         first = run()
         error = None if entry.work.scope == "host" else workloads.check(entry, first)
@@ -62,14 +62,23 @@ def test_speed(benchmark: Any, report: Report, pytestconfig: pytest.Config, work
     if work.scope == "host":  # the real launch path, with a null launcher
         device = torch.device("cpu")
         context = pytest.importorskip("rig").offline(record=False)
+    if work.scope == "replay_host":  # on the stand-in for CUDA graphs
+        device = torch.device("cpu")
+        context = pytest.importorskip("rig").graphs()
     entry = workloads.Entry(work, name, device, work.dtype, bool(graph))
     cold = work.scope == "step"
     our_times = []
     settle = functools.partial(measure.evict_cache if cold else measure.synchronize, device)
 
-    with context, measure.cudnn_tf32(work.uses_accelerate):  # users' models run with torch's defaults
+    # Users' models run with torch's defaults.
+    with context as graphs, measure.cudnn_tf32(work.uses_accelerate), contextlib.ExitStack() as stack:
         ours = _ours(entry._replace(contestant="ours"))
         run, ungraphed, error = ours if name == "ours" else _ready(entry)
+        if work.scope == "replay_host":
+            stack.enter_context(replayed.without_device_work(graphs, ours.run))
+            replays = graphs.replays
+            ours.run()
+            assert graphs.replays - replays == work.steps * (1 + work.training), "some steps were not replayed"
 
         def before() -> None:
             if name != "ours":

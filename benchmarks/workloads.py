@@ -11,7 +11,7 @@ from attn_seq2seq import AttentionEncoderDecoder
 from attn_seq2seq.nn import AdditiveAttention, Attention, AttentionDecoder, DotAttention, LocationAttention
 from attn_seq2seq.search import beam_search
 
-from . import accelerated, pieces, rivals
+from . import accelerated, pieces, replayed, rivals
 from .entry import Entry, Run, attention_inputs, finish, ragged_lengths
 from .plan import Work
 
@@ -151,6 +151,7 @@ BUILDERS: dict[str, Callable[[Entry], Run]] = {
     "library": accelerated.library,
     "style": accelerated.style,
     "named_step": accelerated.style,
+    **dict.fromkeys(("replayed", "replay_host"), replayed.replayed),
     "no_loop": accelerated.no_loop,
     "vocabulary": accelerated.vocabulary,
 }

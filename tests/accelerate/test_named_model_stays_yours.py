@@ -39,7 +39,7 @@ from twins import NAMED, assert_alike, loss_of, our_calls
 from attn_seq2seq import accelerate, restore
 from attn_seq2seq.swaps.rewrite import found_in
 from attn_seq2seq.swaps.rewrite import named as named_step
-from machine import DEVICE, HAS_GPU, Ops
+from machine import DEVICE, Ops
 
 # The names.
 
@@ -594,14 +594,6 @@ def test_several_threads_share_a_model():
         got = list(pool.map(functools.partial(gradients, fast), batches))
     torch.testing.assert_close(got, [gradients(plain, batch) for batch in batches], atol=2e-5, rtol=1e-4)
     assert found_in(fast.attention) == ALL_PARTS
-
-
-@pytest.fixture
-def one_process(tmp_path):
-    store = distributed.FileStore(str(tmp_path / "store"), 1)
-    distributed.init_process_group("nccl" if HAS_GPU else "gloo", store=store, rank=0, world_size=1)
-    yield
-    distributed.destroy_process_group()
 
 
 def test_distributed_data_parallel(one_process):

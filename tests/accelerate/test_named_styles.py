@@ -27,10 +27,10 @@ def quick_for(quick, names):
     return [pytest.param(name, marks=[] if name in quick else [pytest.mark.slow]) for name in sorted(names)]
 
 
-def build(name, backend=NAMED, **sizes):
+def build(name, backend=NAMED, cuda_graph=False, **sizes):
     style = EVERY[name](**sizes)
     inputs = [given.to(DEVICE) if torch.is_tensor(given) else given for given in style.inputs]
-    return style._replace(inputs=inputs), *named_twins(style.model, style.attention, backend)
+    return style._replace(inputs=inputs), *named_twins(style.model, style.attention, backend, cuda_graph=cuda_graph)
 
 
 def training(style):
@@ -115,7 +115,7 @@ def large_writes(name, steps, mode):
     return counts
 
 
-# The sum of some lies outside the named module. The forecaster's length is fixed, and the synthesiser has wide features.
+# Some sum outside the named module. The forecaster's length is fixed, and the synthesiser's features are wide.
 WHOLE = [name for name in FUSED if EVERY[name]().parts >= {SCORES, WEIGHTED_SUM}]
 
 

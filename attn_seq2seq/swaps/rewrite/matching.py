@@ -81,7 +81,8 @@ class Matches:
                 self.from_parameters.add(node)
             if not program.is_edited(node, after=program.position[node]):
                 self.lifetimes[node] = self.lifetime(given, node)
-        if node in program.reread and node in program.facts and not self.lifetimes.get(node):
+        is_stored_keys = node in program.exposed and node in program.pure and self.lifetime(given, node)
+        if (is_stored_keys or node in program.reread) and node in program.facts and not self.lifetimes.get(node):
             self.lifetimes[node] = Lifetime.CALL
             self.roots.add(node)
 

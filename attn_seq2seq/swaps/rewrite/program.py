@@ -72,7 +72,8 @@ def is_the_users(file: str) -> bool:
 
 def repeated_reads(node: Node) -> list[Hashable]:
     """Two nodes that have one of these in common are one line of a loop, reading the same tensor again."""
-    return [(given, node.target, node.meta.get("stack_trace")) for given in node.all_input_nodes]
+    tensors = [given for given in node.all_input_nodes if isinstance(given.meta.get("example_value"), Tensor)]
+    return [(given, node.target, node.meta.get("stack_trace")) for given in tensors]
 
 
 class Program:

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from ...ops import backends, gate, loops, modes
-from ...replay import Replayer, can_replay
+from ...replay import Replayer, ReplayLoop, can_replay
 from . import boundary, edits, hoisting
 from .keeping import LoopWork, owners_of
 from .planning import PlanOptions
@@ -58,9 +58,13 @@ class StepRunner:
             obstacle = "it was the first call with these inputs, and only a second shows which are steady"
         if obstacle is None:
             plan = self._plan(program, inputs, steady, sizes, is_replayed=True)
-            results, obstacle = self._replay(plan, program, inputs, is_bounded)
-            report(plan, obstacle)
-            return results
+            work, replay_loop = self._start_replay(plan, program, inputs, is_bounded)
+            if replay_loop.may_replay(like):
+                results = hoisting.lend(work.loan, *replay_loop(*[inputs[at] for at in plan.varying_at]))
+                self._end_replay(plan, program)
+                report(plan, replay_loop.refusal)
+                return plan.after(*results, *inputs)
+            obstacle = replay_loop.refusal
         plan = self._plan(program, inputs, steady, sizes, is_replayed=False)
         shared = self._share(plan, program, inputs, is_bounded)[1] if plan.steady_at else ()
         results = plan.each(*shared, *inputs)
@@ -138,20 +142,24 @@ class StepRunner:
             log.refuse(program, reason)
         return log.refusals.get(program) or ("its batch shrank within the loop" if here.has_shrunk else None)
 
-    def _replay(self, plan: Plan, program: Program, inputs: Sequence[Any], is_bounded: bool) -> tuple[Any, str | None]:
+    def _start_replay(
+        self, plan: Plan, program: Program, inputs: Sequence[Any], is_bounded: bool
+    ) -> tuple[LoopWork, ReplayLoop]:
         assert self._replayer is not None
         work, shared = self._share(plan, program, inputs, is_bounded)
         kept = work.latest.get("replay")
         if kept is None or kept[0] is not shared:
             started = self._replayer.start(plan.each, list(map(work.as_parameter, shared)), trace=plan.key)
             kept = work.latest["replay"] = shared, started
-        results = hoisting.lend(work.loan, *kept[1](*[inputs[at] for at in plan.varying_at]))
+        return work, kept[1]
+
+    def _end_replay(self, plan: Plan, program: Program) -> None:
+        assert self._replayer is not None
         refusals = self._replayer.log.refusals
         if refusals and plan.key in refusals:  # at other sizes too
             refusals[program] = refusals[plan.key]
         if program.holds_its_loop:
             loops.end_loops_of(self, on_every_thread=False)
-        return plan.after(*results, *inputs), kept[1].refusal
 
 
 _CHANGING_NUMBER = "it computes with a Python number that changes from call to call; pass that as a tensor"

@@ -239,13 +239,15 @@ def _limit_loops() -> None:
     graph: Any = compat.graph_being_traced()
     create_node = graph.create_node
     reads: collections.Counter[object] = collections.Counter()
+    counts: collections.deque[int] = collections.deque(maxlen=16)  # one line may read a tensor twice in each step
 
     def create_and_count(*args: Any, **kwargs: Any) -> Any:
         last = next(iter(reversed(graph.nodes)), None)
         if last is not None and last not in reads:
             found = repeated_reads(last)
             reads.update([last, *found])
-            if any(reads[read] > MOST_STEPS for read in found):
+            counts.extend(reads[read] for read in found if reads[read] > 1)
+            if min(counts, default=0) > MOST_STEPS:
                 _current.refusal = LongLoopError(f"it holds a loop of more than {MOST_STEPS} steps{line_of(last)}")
                 raise RuntimeError("the loop is too long")
         return create_node(*args, **kwargs)
