@@ -13,9 +13,10 @@ _CSV_FIELD = re.compile(r'"(?:[^"]|"")*"')
 _MAX_CELL_LINES = 20
 _ID = re.compile(r"(?=\D*\d)[\w.:/#-]+|\w+://\S+", re.ASCII)
 _LANGUAGE_CODE = re.compile(r"[a-z]{2,3}([_-][a-z]{2,4})?", re.IGNORECASE)
-_MAX_LABELS = 10
+_FEW_VALUES = 10  # a column with no more is labels, however short the file
+_MIN_ROWS_PER_LABEL = 20  # on average. Not tuned: Tatoeba's English-Chinese pairs have under 2 rows per source
 _MIN_ROWS_FOR_LABELS = 50
-_MAX_ROWS_PER_TEXT = 4  # on average; a sentence may have a few translations
+_MAX_SOURCES_PER_TEXT = 4  # on average; a few sentences may share a translation
 _COLUMN_NAME = re.compile(
     r"(source|target|src|tgt|trg|input|output|text|sentence|translation|original|question|answer|from|to|column|col"
     r"|english|chinese|mandarin|french|german|spanish|italian|portuguese|russian|japanese|korean|arabic|hindi"
@@ -127,7 +128,9 @@ class Columns:
             if 2 * ids > rows or has_codes:
                 raise _wrong_column(path, column, "language codes" if has_codes else "ids", self._example, "2,4")
         if len(self._wide_rows) >= _MIN_ROWS_FOR_LABELS and 2 * len(self._wide_rows) > rows:
-            _refuse_few_values(path, self._wide_rows[1:])  # the first may be a header, which would count as a value
+            _refuse_repeated_values(
+                path, self._wide_rows[1:]
+            )  # the first may be a header, which would count as a value
 
     def irregular(self) -> str | None:
         by_width = self._lines_by_width
@@ -141,26 +144,32 @@ class Columns:
         )
 
 
-def _refuse_few_values(path: PathLike, rows: Sequence[tuple[str, ...]]) -> None:
-    """If the first or second column takes a few values, as a domain or a prompt does, and a later one is free text."""
+def _refuse_repeated_values(path: PathLike, rows: Sequence[tuple[str, ...]]) -> None:
+    """Raise if the first or second column repeats as a domain, a prompt or a tag does, and a later one is free text."""
     values: defaultdict[int, set[str]] = defaultdict(set)  # by column
     for row in rows:
         for column, field in enumerate(row, 1):
             values[column].add(field)
-    labels = [column for column in (1, 2) if len(values[column]) <= _MAX_LABELS]
+    counts = {column: len(values[column]) for column in (1, 2)}
+    most_labels = max(_FEW_VALUES, len(set(rows)) // _MIN_ROWS_PER_LABEL)
+    labels = [column for column, count in counts.items() if count <= most_labels]
     if not labels:
         return
-    distinct_rows = len(set(rows))
-    texts = [column for column in values if _is_free_text(values[column], distinct_rows)]
-    if texts and texts[-1] > labels[0]:
+    label = min(labels, key=counts.__getitem__)  # an inflection table repeats its lemmas too
+    texts = [column for column in values if column != label and _is_free_text(values[column], max(counts.values()))]
+    # With no free text after the second column, many values that repeat are sources with many targets each.
+    first_suspect = label + 1 if counts[label] <= _FEW_VALUES else 3
+    if texts and texts[-1] >= first_suspect:
+        if len(texts) > 2 and texts[0] in labels:
+            del texts[0]
         suggestion = f"{texts[0]},{texts[1]}" if len(texts) > 1 else "2,3"
-        raise _wrong_column(path, labels[0], "labels", rows[0], suggestion)
+        raise _wrong_column(path, label, "labels", rows[0], suggestion)
 
 
-def _is_free_text(values: set[str], rows: int) -> bool:
-    """Many different values, not counting ids and numbers."""
+def _is_free_text(values: set[str], sources: int) -> bool:
+    """Whether a column is about as varied as that many sources, not counting ids and numbers."""
     texts = sum(any(map(str.isalpha, value)) and not _ID.fullmatch(value) for value in values)
-    return texts > _MAX_LABELS and texts * _MAX_ROWS_PER_TEXT >= rows
+    return texts > _FEW_VALUES and texts * _MAX_SOURCES_PER_TEXT >= sources
 
 
 def _wrong_column(path: PathLike, column: int, content: str, example: Sequence[str], suggestion: str) -> ValueError:

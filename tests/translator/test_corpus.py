@@ -201,6 +201,51 @@ def test_labels_that_are_not_in_doubt(read, pattern, options):
     assert read(text) == [tuple(line.split("\t")[:2]) for line in text.splitlines()]
 
 
+def word(number):
+    return "".join("bdfgklmnpr"[int(digit)] + "a" for digit in f"{number:05}")
+
+
+def inflections(pattern, tags, rows=10_000, whole_paradigms=True, endings=None):
+    """A row for each tag of each lemma, or for one tag of each. `pattern` has spaces for tabs."""
+    lines = []
+    for number in range(rows):
+        tag = number % tags
+        lemma = word(number // tags if whole_paradigms else number)
+        fields = {"lemma": lemma, "tags": f"V;{word(tag).upper()}", "form": lemma + word(tag % (endings or tags))}
+        lines.append("\t".join(fields[name] for name in pattern.split()) + "\n")
+    return "".join(lines)
+
+
+@pytest.mark.parametrize(
+    ("pattern", "options", "column", "columns"),
+    [
+        ("lemma tags form", {"tags": 16}, 2, "1,3"),
+        ("lemma tags form", {"tags": 40}, 2, "1,3"),
+        ("lemma tags form", {"tags": 40, "endings": 5}, 2, "1,3"),
+        ("lemma tags form", {"tags": 300, "whole_paradigms": False}, 2, "1,3"),
+        ("lemma tags form", {"tags": 16, "rows": 400}, 2, "1,3"),
+        ("tags lemma form", {"tags": 40}, 1, "2,3"),
+    ],
+    ids=str,
+)
+def test_the_tags_of_an_inflection_table(read, pattern, options, column, columns):
+    text = inflections(pattern, **options)
+    with pytest.raises(ValueError, match=rf"column {column} .* labels \(1: .*--columns {columns}$"):
+        read(text)
+    assert len(read(text, columns=(1, 3))) == text.count("\n")
+
+
+@pytest.mark.parametrize("pattern", ["lemma form tags", "lemma tags"])
+def test_inflections_that_are_not_in_doubt(read, pattern):
+    assert len(read(inflections(pattern, tags=40))) == 10_000
+
+
+@pytest.mark.parametrize(("translations", "copies"), [(15, 1), (2, 30)])
+def test_repeated_sources_before_a_column_of_credits_are_not_labels(read, translations, copies):
+    lines = [f"It is {number // translations}.\t是{number}。\tCC-BY, by no. {number}\n" for number in range(600)]
+    assert len(read("".join(lines) * copies)) == 600 * copies
+
+
 def test_tabs_inside_some_sentences_do_not_put_two_columns_in_doubt(read):
     with pytest.warns(UserWarning, match="most lines have 2 columns"):
         assert len(read(labelled("label source", rows=100) + labelled("label source target"))) == 150
