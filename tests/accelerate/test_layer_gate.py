@@ -1,7 +1,5 @@
 """What reaches a kernel through a Step or an accelerated module."""
 
-import contextlib
-
 import pytest
 import torch
 from subjects import ATTENTION, CELLS, STEPS, SWAPS, gradients, on_every_backend, start, subjects
@@ -148,11 +146,19 @@ def test_a_bias_with_a_row_for_each_input(kind, name):
 @both_modes
 @pytest.mark.parametrize("kind", ["linear", "gru_cell", "lstm_cell"])
 def test_a_weight_on_the_meta_device_gets_torchs_code(kind, mode):
-    _, fast = subjects(kind, NAMED, 768)
-    replace_parameter(fast, 0, lambda weight: weight.to("meta"))
-    x, hidden, *_ = start(fast, 4, 768)
-    with mode(), our_calls() as counts, contextlib.suppress(RuntimeError):
-        fast(x, hidden)
+    def outcome(subject):
+        replace_parameter(subject, 0, lambda weight: weight.to("meta"))
+        x, hidden, *_ = start(subject, 4, 768)
+        try:
+            result = subject(x, hidden)
+        except RuntimeError as error:  # whether torch refuses the mix depends on the device
+            assert "device" in str(error)
+            return str(error)
+        return result.shape, result.device
+
+    plain, fast = subjects(kind, NAMED, 768)
+    with mode(), our_calls() as counts:
+        assert outcome(fast) == outcome(plain)
     assert not counts
 
 
