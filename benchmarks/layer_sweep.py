@@ -20,8 +20,6 @@ _STEPS = 12
 _MIN_ROUNDS = 6
 _MAX_ROUNDS = 100
 _SECONDS_PER_POINT = 0.2
-_SEEMS_BEHIND = 0.92
-_MORE_PASSES = 3
 
 
 def _work(layer: str, width: int, training: bool) -> Work:
@@ -81,18 +79,10 @@ def _rounds(runs: dict[str, Run], device: torch.device) -> list[dict[str, float]
     return rounds
 
 
-def _medians(rounds: list[dict[str, float]]) -> dict[str, float]:
-    return {name: statistics.median(times["eager"] / times[name] for times in rounds) for name in rounds[0]}
-
-
 def _speed_ups(runs: dict[str, Run], device: torch.device) -> dict[str, float]:
-    """The worst of hundreds of short timings is mostly noise, so where ours seems behind, more rounds are added."""
+    """Each contestant's median speed over the untouched layer. No point is timed again, whatever its result."""
     rounds = _rounds(runs, device)
-    first = _medians(rounds)
-    if first["ours"] < _SEEMS_BEHIND * max(first.values()):
-        for _ in range(_MORE_PASSES):
-            rounds += _rounds(runs, device)
-    return _medians(rounds)
+    return {name: statistics.median(times["eager"] / times[name] for times in rounds) for name in runs}
 
 
 def sweep(work: Work, device: torch.device, with_revision: bool) -> list[Point]:

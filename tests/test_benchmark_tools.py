@@ -123,11 +123,16 @@ def test_the_layer_sweep_divides_the_untouched_time_by_ours(work, monkeypatch):
     assert layer_sweep.sweep(work, CPU, with_revision=False) == [(work.score, 48, 4, work.training, 1.5, None)]
 
 
-def test_the_layer_sweep_times_a_seeming_loss_for_longer(monkeypatch):
-    passes = iter([{"eager": 1, "ours": 2}, *[{"eager": 1, "ours": 1}] * 3])
-    monkeypatch.setattr(layer_sweep, "_rounds", lambda runs, device: [next(passes)])
+def test_the_layer_sweep_times_a_loss_for_as_long_as_a_gain(monkeypatch):
+    def timings(ours):
+        times = itertools.cycle([1, ours, ours, 1])
+        taken = []
+        monkeypatch.setattr(measure, "seconds", lambda run, device: taken.append(run) or next(times))
+        assert layer_sweep.sweep(layer_sweep.QUICK[0], CPU, with_revision=False)[0].speed_up == 1 / ours
+        return len(taken)
+
     monkeypatch.setattr(layer_sweep, "ROWS", (4,))
-    assert layer_sweep.sweep(layer_sweep.QUICK[0], CPU, with_revision=False)[0].speed_up == 1
+    assert timings(ours=2) == timings(ours=0.5)
 
 
 def test_the_layer_sweep_catches_a_wrong_layer(monkeypatch):
