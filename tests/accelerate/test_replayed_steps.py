@@ -19,6 +19,8 @@ from torch import nn
 from twins import NAMED, assert_alike, loss_of, trained
 
 from attn_seq2seq import accelerate, restore
+from attn_seq2seq.ops import modes
+from attn_seq2seq.swaps import pays
 from attn_seq2seq.swaps.install import installed, swap_of
 from attn_seq2seq.swaps.rewrite import found_in
 from benchmarks import libraries
@@ -244,18 +246,22 @@ def test_no_batch_is_kept_alive(graphs, mode):
 
 
 @pytest.mark.parametrize("cuda_graph", [False, True])
-def test_inside_the_users_own_capture_it_keeps_its_gain_with_no_graph_of_ours(graphs, cuda_graph):
-    plain, fast = named_twins(name="step", cuda_graph=cuda_graph)
+def test_inside_the_users_own_capture_it_keeps_its_gain_with_no_graph_of_ours(graphs, cuda_graph, monkeypatch):
+    """The stand-in records through a dispatch mode, which stops a trace. So a CPU only says that it is capturing."""
+    monkeypatch.setattr(pays, "may_trace", lambda *_: True)  # as on a GPU
+    plain, fast = named_twins(name="step", backend="auto", cuda_graph=cuda_graph)
     encoded = source()
     with torch.no_grad():
         fast(encoded), fast(encoded)
-        captures = graphs.captures
-        with graphs.capture(DEVICE) as graph, calls_of(fast, "step") as calls:
+        replays, plans = graphs.replays, []
+        swap_of(fast, "step").on_traced_call = lambda plan, _: plans.append(plan.parts)
+        with graphs.capture(DEVICE) if HAS_GPU else modes.recording() as graph:
             result = fast(encoded)
-        encoded.normal_()
-        graph.replay()
+        assert plans == [ALL_PARTS] * T and graphs.replays == replays
+        if HAS_GPU:
+            encoded.normal_()
+            graph.replay()
         torch.testing.assert_close(result, plain(encoded))
-    assert calls == {"traced": T} and graphs.captures == captures + (not HAS_GPU)
 
 
 def test_it_needs_a_step_and_a_second_call_adds_it(graphs):

@@ -31,6 +31,9 @@ _SETTINGS = {
     "specialize_float": True,  # or each float becomes a tensor on the host
     "optimize_ddp": False,  # or DistributedDataParallel cuts the graph
     "invalidate_compile_context_weakrefs": True,  # or `swap_tensors` refuses the parameters
+    "skip_tensor_guards_with_matching_dict_tags": False,  # or a parameter's new `.data` may have another shape unseen
+    "use_recursive_dict_tags_for_guards": False,
+    "record_runtime_overhead": False,
     "suppress_errors": False,
     "recompile_limit": 1 << 30,  # each step has a cap of its own
     "accumulated_recompile_limit": 1 << 30,

@@ -6,7 +6,10 @@ again. A GPU would stall, so it compares without waiting, and a later step raise
 
 import collections
 import ctypes
+import functools
+import math
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -19,7 +22,7 @@ from ...ops import backends, gate
 _SUMS_FROM = 1 << 16  # bytes. Under this a copy is as quick to compare, on a Zen 3.
 _ALL_MEMORY = ctypes.c_char * (sys.maxsize >> 8)
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-_unanswered: collections.deque[tuple[Tensor, Any, str]] = collections.deque()  # (whether it differs, event, name)
+unanswered: collections.deque[tuple[Tensor, Any, str]] = collections.deque()  # (whether it differs, event, name)
 
 
 class _NoChecksums:
@@ -33,26 +36,30 @@ class Fingerprint:
 
     def __init__(self, tensor: Tensor) -> None:
         extent = gate.extent_of(tensor)
+        self._address = tensor.data_ptr()
         self._blocks = extent // CHECKSUM_BLOCK if extent >= _SUMS_FROM and backends.has_numba() else 0
-        self._sums = self._sums_of(tensor, self._blocks)
-        self._rest = bytes(self._rest_of(tensor, extent))
+        self._sums = self._checksums(self._blocks)
+        self._rest = bytes(self._memory_past_the_blocks(extent))
 
-    def holds(self, tensor: Tensor) -> bool:
-        """Whether the tensor, or this prefix of it, is as it was."""
+    def check_for(self, tensor: Tensor) -> Callable[[], bool]:
+        """A function that says whether the tensor, or this prefix of it, is as it was. Call it only while that lives."""
         extent = gate.extent_of(tensor)
-        sums = self._sums_of(tensor, min(self._blocks, -(-extent // CHECKSUM_BLOCK)))
-        if sums is None or self._sums is None:
-            return False
-        return self._sums.startswith(sums) and self._rest.startswith(self._rest_of(tensor, extent))
+        rest_holds = functools.partial(self._rest.startswith, self._memory_past_the_blocks(extent))
+        blocks = min(self._blocks, math.ceil(extent / CHECKSUM_BLOCK))
+        return (lambda: rest_holds() and self._sums_hold(blocks)) if blocks else rest_holds
 
-    def _sums_of(self, tensor: Tensor, blocks: int) -> bytes | None:
+    def _sums_hold(self, blocks: int) -> bool:
+        sums = self._checksums(blocks)
+        return sums is not None and self._sums is not None and self._sums.startswith(sums)
+
+    def _checksums(self, blocks: int) -> bytes | None:
         if not blocks:
             return b""
-        kernels = backends.load_module(backends.NUMBA_OR_EAGER, tensor.device, "checksum", _NoChecksums)
-        return kernels.checksums(tensor.data_ptr(), blocks)  # type: ignore[no-any-return]
+        kernels = backends.load_module(backends.NUMBA_OR_EAGER, torch.device("cpu"), "checksum", _NoChecksums)
+        return kernels.checksums(self._address, blocks)  # type: ignore[no-any-return]
 
-    def _rest_of(self, tensor: Tensor, extent: int) -> memoryview:
-        return memoryview(_ALL_MEMORY.from_address(tensor.data_ptr()))[self._blocks * CHECKSUM_BLOCK : extent]
+    def _memory_past_the_blocks(self, extent: int) -> memoryview:
+        return memoryview(_ALL_MEMORY.from_address(self._address))[self._blocks * CHECKSUM_BLOCK : extent]
 
 
 class DeviceCopy:
@@ -67,7 +74,7 @@ class DeviceCopy:
         answer = differs.to("cpu", non_blocking=tensor.is_cuda)
         if event is not None:
             event.record(torch.cuda.current_stream(tensor.device))
-        _unanswered.append((answer, event, name))
+        unanswered.append((answer, event, name))
 
 
 def is_checked_at_once(tensor: Tensor) -> bool:
@@ -76,10 +83,10 @@ def is_checked_at_once(tensor: Tensor) -> bool:
 
 def raise_if_edited() -> None:
     """Look at the comparisons that the device has finished."""
-    while _unanswered and (_unanswered[0][1] is None or _unanswered[0][1].query()):
-        differs, _, name = _unanswered.popleft()
+    while unanswered and (unanswered[0][1] is None or unanswered[0][1].query()):
+        differs, _, name = unanswered.popleft()
         if differs:
-            _unanswered.clear()
+            unanswered.clear()
             raise RuntimeError(
                 f"A tensor that the steps of {name} share was edited between two of them, through .data, NumPy or "
                 "inference_mode, so later steps used its old values. Pass a new tensor, or edit it under no_grad"

@@ -39,12 +39,10 @@ class LoopWork:
             (own, own.untyped_storage()) for own in steady if isinstance(own, nn.Parameter)
         ]  # or new ones could get the same id and address
 
-    def is_unedited(self, steady: Sequence[Tensor], watched: Sequence[int]) -> bool:
-        for number in watched:
-            watch = self._watches.get(number)
-            if type(watch) is edits.Fingerprint and not watch.holds(steady[number]):
-                return False
-        return True
+    def checks(self, steady: Sequence[Tensor], watched: Sequence[int]) -> list[Callable[[], bool]]:
+        """For each watched tensor on a CPU, a function that says whether it is unedited."""
+        watches = [(self._watches.get(number), steady[number]) for number in watched]
+        return [watch.check_for(tensor) for watch, tensor in watches if isinstance(watch, edits.Fingerprint)]
 
     def compare_on_the_device(self) -> None:
         for number, watch in self._watches.items():

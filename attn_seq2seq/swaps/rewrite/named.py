@@ -91,7 +91,7 @@ class NamedStep(Swap):
             self.replayer.close()
 
     def run(self, module: Any, /, *args: Any, **kwargs: Any) -> Any:
-        reason = state_obstacle() or self._device_obstacle(module)
+        reason = state_obstacle()
         if reason is not None:
             return self._run_own_code(reason, module, args, kwargs)
         attempts = self._attempts[module.training, torch.is_grad_enabled()]
@@ -126,14 +126,11 @@ class NamedStep(Swap):
             self.listener(reason)
         return boundary.call_bounded(class_method(module, self.name), args, kwargs)
 
-    def _device_obstacle(self, module: nn.Module) -> str | None:
-        if self._is_a_librarys and not can_replay(next(module.parameters())):
-            return "it is not on an NVIDIA GPU, or lies within another capture"
-        return None
-
     def _tracing_obstacle(self, module: nn.Module, attempts: _Attempts, is_lone: bool, given: Any) -> str | None:
         """Why this call is not to be traced, though a later one may be."""
         self.findings.name = self.findings.name or f"{type(module).__name__}.{self.name}"
+        if self._is_a_librarys and not can_replay(next(module.parameters())):
+            return "it is not on an NVIDIA GPU, or lies within another capture"
         if not self._was_called:
             self._was_called = True
             return FIRST_CALL

@@ -26,6 +26,7 @@ class Plan:
     ) -> None:
         """`steady` has the places of the steady inputs. If it is None, every node runs as it was written."""
         # A name that holds its loop gains little from one call to the next, and its tensors may be refilled between.
+        self.program = program
         lifetime = Lifetime.CALL if program.holds_its_loop else Lifetime.LOOP
         matches = Matches(program, inputs)
         if steady is not None:

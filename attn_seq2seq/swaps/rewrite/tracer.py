@@ -21,6 +21,7 @@ from ...ops.compat import constant_in_a_graph
 from . import compat
 from .findings import MISS
 from .program import Program, RefusalError, is_the_users, line_of, repeated_reads, users_line
+from .spellings import SPELLINGS
 
 MOST_STEPS = 64  # of a loop within one trace. Each takes Dynamo about a fifth of a second, on a Zen 3.
 Runner = Callable[[Program, Sequence[Any]], Any]
@@ -70,13 +71,14 @@ class Traces:
             "_limit_loops": _limit_loops,
         }
         self._entry = FunctionType(_entry.__code__.replace(), names)
-        self._methods: dict[tuple[type, str], object] = {}
+        self._methods: tuple[tuple[Any, ...], ...] = (), (), ()  # that were traced: classes, names and functions
         self._appended: set[str] = set()  # names of lists that the traced code only appends to
         self._read: set[str] = set()
 
     def call(self, runner: Runner, function: Any, module: nn.Module, args: Any, kwargs: Any) -> Any:
         """The method's result, with `runner` in place of the graph; or `MISS`."""
-        if list(itertools.starmap(_look_up, self._methods)) != list(self._methods.values()):  # Dynamo would not notice
+        kinds, names, methods = self._methods
+        if tuple(map(getattr, kinds, names, itertools.repeat(None))) != methods:  # Dynamo would not notice
             self._start_again()
         _current.runner = runner
         try:
@@ -129,10 +131,12 @@ class Traces:
 
     def note_what_was_traced(self, code: Sequence[CodeType], objects: Sequence[object]) -> None:
         names = {name for each in code for name in each.co_names} | {"forward"}
+        methods = set(zip(*self._methods, strict=True))
         for kind, name in itertools.product({Tensor, *map(type, objects)}, names):
-            found = _look_up(kind, name)
-            if getattr(found, "__code__", None) in code or (kind is Tensor and callable(found)):
-                self._methods[kind, name] = found
+            found = getattr(kind, name, None)
+            if getattr(found, "__code__", None) in code or (kind is Tensor and callable(found) and found in SPELLINGS):
+                methods.add((kind, name, found))
+        self._methods = tuple(zip(*methods, strict=True)) or ((), (), ())
         appended, read = _uses_of_attributes(filter(lambda each: is_the_users(each.co_filename), code))
         holders = [each for each in objects if isinstance(each, nn.Module)]
         lists = {name for each in holders for name in appended if type(vars(each).get(name)) is list}
@@ -162,10 +166,6 @@ class Traces:
 @functools.lru_cache(maxsize=256)
 def traces_of(kind: type, name: str) -> Traces:
     return Traces()
-
-
-def _look_up(kind: type, name: str) -> object:
-    return getattr(kind, name, None)
 
 
 def _stop(programs: list[Program], program: Program, _: object) -> None:

@@ -1,0 +1,80 @@
+"""Which calls of a named step are replayed from CUDA graphs."""
+
+import threading
+from collections.abc import Sequence
+from fractions import Fraction
+from typing import Any
+
+from torch import Tensor
+
+from ...replay import Replayer, ReplayLoop, can_replay
+from .plans import Plan, replay_obstacle
+from .program import Program
+
+NOT_ASKED_FOR = "cuda_graph is off"
+NO_GPU = "it is not on an NVIDIA GPU, or lies within another capture"
+_CHANGING_NUMBER = "it computes with a Python number that changes from call to call; pass that as a tensor"
+
+
+class _LastCall(threading.local):
+    def __init__(self) -> None:
+        self.elements: dict[str, int] = {}  # of each input, by its name
+        self.has_shrunk = False
+        self.numbers: dict[Program, list[object]] = {}
+
+
+class ReplayChoice:
+    def __init__(self, replayer: Replayer | None) -> None:
+        self._replayer = replayer
+        self._last = _LastCall()
+        self._obstacles: dict[Program, str | None] = {}
+
+    def obstacle(self, program: Program, inputs: Sequence[Any], has_new_inputs: bool) -> str | None:
+        """Why this call is not to be replayed, if that is so."""
+        if self._replayer is None:
+            return NOT_ASKED_FOR
+        if not can_replay(inputs[program.like_at]):
+            return NO_GPU
+        if program not in self._obstacles:
+            self._obstacles[program] = replay_obstacle(program)
+        numbers = [inputs[at] for at in program.numbers_at]
+        is_changing = self._last.numbers.get(program, numbers) != numbers
+        self._last.numbers[program] = numbers
+        lasting = self._obstacles[program] or (_CHANGING_NUMBER if is_changing else None)
+        if lasting is not None:
+            self._replayer.log.warn(lasting)
+            return lasting
+        if self._has_shrunk({name: inputs[at].numel() for at, name in program.unedited if inputs[at].dim()}):
+            return "its batch shrank within the loop"
+        return (
+            "it was the first call with these inputs, and only a second shows which are steady"
+            if has_new_inputs
+            else None
+        )
+
+    def start(self, plan: Plan, shared: Sequence[Tensor]) -> ReplayLoop:
+        assert self._replayer is not None
+        return self._replayer.start(plan.each, shared, trace=plan.key)
+
+    def has_been_refused(self, plan: Plan) -> bool:
+        """Ask after a replayed call. What is refused at one set of sizes is refused at all."""
+        assert self._replayer is not None
+        refusals = self._replayer.log.refusals
+        if not refusals or plan.key not in refusals:
+            return False
+        self._obstacles[plan.program] = refusals[plan.key]
+        return True
+
+    def end_loop(self) -> None:
+        self._last.elements, self._last.has_shrunk = {}, False
+
+    def _has_shrunk(self, elements: dict[str, int]) -> bool:
+        """Whether every input has lost the same share of its elements, now or earlier in this loop."""
+        last = self._last
+        if elements != last.elements:
+            shares = {
+                Fraction(count, last.elements[name] or 1) for name, count in elements.items() if name in last.elements
+            }
+            last.has_shrunk = len(shares) == 1 and (min(shares) < 1 or (min(shares) == 1 and last.has_shrunk))
+            last.elements = elements
+        return last.has_shrunk
