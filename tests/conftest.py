@@ -94,7 +94,7 @@ def _backend(name, monkeypatch):
         monkeypatch.setattr(memory, "is_traced", lambda: True)
         monkeypatch.setattr(prepared, "needs_plain_ops", lambda: True)
     if name == "eager as on a GPU":
-        monkeypatch.setattr(eager, "may_look", lambda keys: False)
+        monkeypatch.setattr(eager, "may_read_values", lambda keys: False)
         monkeypatch.setattr(eager_additive, "can_read", lambda tensor: False)
     if name == "triton":
         with running_kernels():

@@ -107,9 +107,9 @@ def watch_cpu_kernels(monkeypatch):
 
         monkeypatch.setattr(owner, name, watched)
 
-    watch(attention.Attention, "forward", _attention_forward)
-    watch(attention.Attention, "backward", _attention_backward)
-    watch(attention.Attention, "additive_gradients", _attention_factors)
+    watch(attention.NumbaAttention, "forward", _attention_forward)
+    watch(attention.NumbaAttention, "backward", _attention_backward)
+    watch(attention.NumbaAttention, "additive_gradients", _attention_factors)
     for name in ("forward", "backward"):
         watch(gru, name, functools.partial(_gates, 3))
         watch(lstm, name, functools.partial(_gates, 4))

@@ -5,7 +5,7 @@ that each tensor's storage holds its values, and that each shape is the one that
 is no, the caller runs plain PyTorch ops, which give the right result or torch's own error.
 
 A loop asks once about what its steps share, and at each step compares a `Stamp`. What a step brings is compared with
-a `Precedent`.
+a `CheckedLayouts`.
 """
 
 from collections.abc import Iterable, Sequence
@@ -152,7 +152,7 @@ class Stamp:
         return [(tensor.shape, tensor.stride(), tensor.dtype, tensor.requires_grad) for tensor in self._tensors]
 
 
-class Precedent:
+class CheckedLayouts:
     """The layouts of tensors that `admits` has passed. Others that follow it pass too, at half the cost."""
 
     def __init__(self, tensors: Sequence[Tensor]) -> None:

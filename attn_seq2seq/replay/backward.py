@@ -47,7 +47,7 @@ class BackwardGraph:
         self.places, grads, self.plan, _ = self._run
         self._replay = graph.replay
         self._copy_out = CopyOut([*grads, self.plan.row], [TensorLayout.of(grad) for grad in grads])
-        self._precedent: tuple[gate.Precedent, CopyPlan] | None = None
+        self._checked_layouts: tuple[gate.CheckedLayouts, CopyPlan] | None = None
         self._checked = workspace.log.checked
         self._kind = forward.kind, tuple(present), tuple(self.places)
 
@@ -61,12 +61,12 @@ class BackwardGraph:
 
     def copy_plan_for(self, given: Sequence[Tensor]) -> CopyPlan | None:
         """None if a kernel may not read these gradients."""
-        if self._precedent is not None and self._precedent[0].covers(given):
-            return self._precedent[1]
+        if self._checked_layouts is not None and self._checked_layouts[0].covers(given):
+            return self._checked_layouts[1]
         if not gate.admits(self.plan.row.device, *given):
             return None
-        self._precedent = gate.Precedent(given), self._copy_in.plan_for(given)
-        return self._precedent[1]
+        self._checked_layouts = gate.CheckedLayouts(given), self._copy_in.plan_for(given)
+        return self._checked_layouts[1]
 
     def replay(self, copy_plan: CopyPlan, given: Sequence[Tensor], row: Tensor) -> Sequence[Tensor]:
         """The gradients of the inputs at `places`, and then `row`, to which the step's factors are written."""

@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 class _Route(NamedTuple):
     """How steps whose inputs have certain layouts are replayed."""
 
-    precedent: gate.Precedent
+    checked: gate.CheckedLayouts
     step: GraphedStep
     copy_plan: CopyPlan
     token: Tensor | None  # None if there is no backward pass
@@ -62,7 +62,7 @@ class ReplayLoop:
 
     def __call__(self, *varying: Tensor) -> tuple[Tensor, ...]:
         route = self._last
-        if route is not None and self._goes_on(route.step.loop) and route.precedent.covers(varying):
+        if route is not None and self._goes_on(route.step.loop) and route.checked.covers(varying):
             return self._replay(route, varying)
         self._last = None
         self._reason = self._step_obstacle(varying)
@@ -156,7 +156,7 @@ class ReplayLoop:
             return results
         step = GraphedStep(loop, graph)
         token = None if graph.run.stash is None else token_for(step)
-        route = _Route(gate.Precedent(varying), step, graph.copy_in.plan_for(varying), token)
+        route = _Route(gate.CheckedLayouts(varying), step, graph.copy_in.plan_for(varying), token)
         self._last = self._routes[layouts] = route
         return self._replay(route, varying) if self._kind in self._log.checked else self._replay_checked(route, varying)
 

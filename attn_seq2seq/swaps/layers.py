@@ -16,7 +16,7 @@ from ..ops.cells.embedding import EmbeddingLoop
 from ..ops.cells.gru import GRU
 from ..ops.cells.linear import LinearLoop
 from ..ops.cells.lstm import LSTM
-from ..ops.cells.step import Cell, CellLoop, Form, Kernels, form_of
+from ..ops.cells.step import Cell, CellForm, CellLoop, Kernels, form_of
 from ..ops.compat import attribute_of
 from ..ops.modes import CAST_BY_AUTOCAST, autocast_dtype, device_type_of
 from . import pays
@@ -169,7 +169,7 @@ def has_our_dtypes(input: Tensor, state: Sequence[Tensor], is_cell: bool) -> boo
     return can_be_cast and input.is_cuda and is_cell and torch.is_grad_enabled() and not would_repeat_casts(input)
 
 
-def _agree(form: Form | None, input: Tensor, state: State) -> bool:
+def _agree(form: CellForm | None, input: Tensor, state: State) -> bool:
     """Whether weights of this form take the step, whose own dtypes `has_our_dtypes` has passed."""
     if form is None or form.device != input.device:
         return False

@@ -75,7 +75,7 @@ def test_auto_uses_the_kernels_within_their_limits(as_if_on_a_gpu):
 
 @pytest.mark.kernels
 def test_many_queries_neither_copy_the_keys_at_each_step_nor_lose_the_deferred_gradient(as_if_on_a_gpu, monkeypatch):
-    monkeypatch.setattr(eager, "may_look", lambda keys: False)
+    monkeypatch.setattr(eager, "may_read_values", lambda keys: False)
     inputs, writes = tensors("dot", 2, 2000, 800, queries=32).leaves(), []
     for steps in (2, 20):
         with Ops() as ops:

@@ -49,7 +49,7 @@ def test_what_is_not_ordinary(tensor):
     assert not gate.is_ordinary(given)
     assert not gate.admits(getattr(given, "device", DEVICE), None, given)
     for ordinary in (torch.ones(0), torch.ones(2), torch.ones(3), torch.ones(2, 2)):
-        assert not gate.Precedent([ordinary]).covers([given])
+        assert not gate.CheckedLayouts([ordinary]).covers([given])
 
 
 def test_a_tensor_on_another_device():
@@ -62,17 +62,17 @@ def test_a_tensor_on_another_device():
 )
 def test_storage_must_reach_the_last_element(view):
     tensor = view(torch.ones(4, 6))
-    precedent = gate.Precedent([view(torch.ones(4, 6))])
-    assert gate.is_ordinary(tensor) and precedent.covers([tensor])
+    checked = gate.CheckedLayouts([view(torch.ones(4, 6))])
+    assert gate.is_ordinary(tensor) and checked.covers([tensor])
     tensor.untyped_storage().resize_(4 * 6 * 4 - 4)
-    assert not precedent.covers([tensor])
+    assert not checked.covers([tensor])
     with pytest.raises(RuntimeError, match="needs 96 bytes of storage, but has 92"):
         gate.is_ordinary(tensor)
 
 
-def test_a_precedent_does_not_cover_fewer_or_more_tensors():
-    precedent = gate.Precedent([torch.ones(2), torch.ones(2)])
-    assert [precedent.covers([torch.ones(2) for _ in range(count)]) for count in (1, 2, 3)] == [False, True, False]
+def test_checked_layouts_do_not_cover_fewer_or_more_tensors():
+    checked = gate.CheckedLayouts([torch.ones(2), torch.ones(2)])
+    assert [checked.covers([torch.ones(2) for _ in range(count)]) for count in (1, 2, 3)] == [False, True, False]
 
 
 def test_a_stamp_outlasts_a_switch_of_autocast_but_not_a_change_of_layout():
@@ -228,7 +228,7 @@ def test_a_tensor_that_is_given_other_data(backend, program, when, change, kerne
 @every_change
 @pytest.mark.parametrize("name", ["query", "features", "keys"])
 def test_a_tensor_that_is_given_other_data_late_in_backward(backend, change, name, kernel_inputs_are_sound):
-    """By then the steps have set a precedent."""
+    """By then the steps' layouts have been checked."""
     t = problem()
     tensor = getattr(t, name)
     memory = t.memory(ours(backend))

@@ -10,7 +10,7 @@ from attn_seq2seq_kernels.interface import Source, StepFields, Upstream
 from ..compat import without_wrappers
 from ..deferred import Slots, factors_of
 from ..modes import without_autocast
-from .factors import AttentionFactors, Call, SharedGradients, differentiable
+from .factors import AttentionFactors, SharedGradients, StepPlan, differentiable
 
 
 class Gradients(NamedTuple):
@@ -24,13 +24,13 @@ class Gradients(NamedTuple):
 class Bound:
     """A backend tied to one source, for steps of one layout, which have been checked."""
 
-    def __init__(self, call: Call, source: Source, slots: Slots) -> None:
-        self.call = call
+    def __init__(self, plan: StepPlan, source: Source, slots: Slots) -> None:
+        self.plan = plan
         self.source = source
         self._slots = slots
-        self.forward = call.load(source).forward
-        self._save = call.options.save
-        self._part = call.options.part
+        self.forward = plan.load(source).forward
+        self._save = plan.options.save
+        self._part = plan.options.part
 
     def run(self, given: StepFields) -> Any:
         """(context, weights)"""
@@ -44,13 +44,13 @@ class Bound:
         return AttentionStep.apply((self, given, slot.grad_fn), query, features, slot)
 
 
-def remember(ctx: Any, call: Call, source: Source, given: StepFields, saved: Tensor | None) -> None:
+def remember(ctx: Any, plan: StepPlan, source: Source, given: StepFields, saved: Tensor | None) -> None:
     ctx.set_materialize_grads(False)
-    ctx.call = call
-    if call.options.part == "sum":  # its mask only skips weights of zero, which still have a gradient
+    ctx.plan = plan
+    if plan.options.part == "sum":  # its mask only skips weights of zero, which still have a gradient
         given = given[0], None, None
-    if call.step_forms is None:
-        call.expect(source, given, saved)
+    if plan.step_forms is None:
+        plan.expect(source, given, saved)
     ctx.save_for_backward(saved, *given, *source)
 
 
@@ -64,7 +64,7 @@ def step_gradients(ctx: Any, collector: Any, upstream: Upstream, need_features: 
         factors = AttentionFactors(source, is_for_one_step=True)
     else:
         factors = factors_of(collector, AttentionFactors, source)
-    grad_query, grad_features = factors.add(ctx.call, (query, features, keep_mask), saved, upstream, need_features)
+    grad_query, grad_features = factors.add(ctx.plan, (query, features, keep_mask), saved, upstream, need_features)
     return grad_query, grad_features, factors
 
 
@@ -85,7 +85,7 @@ class AttentionStep(torch.autograd.Function):
     def forward(ctx: Any, first: tuple[Bound, StepFields, Any], *_: Any) -> tuple[Tensor | None, Tensor | None]:
         bound, given, ctx.collector = first
         context, weights, saved = bound.forward(given)
-        remember(ctx, bound.call, bound.source, given, saved)
+        remember(ctx, bound.plan, bound.source, given, saved)
         return context, weights
 
     @staticmethod

@@ -27,11 +27,11 @@ from attn_seq2seq_kernels.interface import (
 from .. import gate
 from ..deferred import collector_of
 from .autograd import Gradients, remember, step_gradients, whole_gradients
-from .factors import Call, SharedGradients
+from .factors import SharedGradients, StepPlan
 from .source import load_backend
 
 
-class _Arguments(NamedTuple):
+class _OperatorArguments(NamedTuple):
     """What every operator's arguments start with, and the rest."""
 
     backend: str
@@ -61,10 +61,10 @@ def _operator(name: str, rest: str) -> Any:
     return custom_op(f"attn_seq2seq::{name}", mutates_args=(), schema=schema)
 
 
-def _unpack(flat: tuple[Any, ...]) -> _Arguments:
+def _unpack(flat: tuple[Any, ...]) -> _OperatorArguments:
     options = Options(*flat[1:_OPTIONS_END])
     source = Source(*flat[_OPTIONS_END:_SOURCE_END])
-    return _Arguments(flat[0], options, source, flat[_SOURCE_END:])
+    return _OperatorArguments(flat[0], options, source, flat[_SOURCE_END:])
 
 
 def _filled(results: tuple[Any, ...]) -> tuple[Tensor, ...]:
@@ -121,7 +121,7 @@ def _(*flat: Any) -> tuple[Tensor, ...]:
     )
 
 
-class Compiled:
+class OperatorBackend:
     """An `interface.Backend`: the named one, reached through the operators."""
 
     def __init__(self, name: str, source: Source, options: Options) -> None:
@@ -147,13 +147,15 @@ def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, T
     backend, options, source, (*step, slot) = _unpack(inputs)
     _, _, saved = output
     ctx.mark_non_differentiable(saved)
-    remember(ctx, Call(Compiled, backend, options), source, Step(*step), None if options.part == "sum" else saved)
+    remember(
+        ctx, StepPlan(OperatorBackend, backend, options), source, Step(*step), None if options.part == "sum" else saved
+    )
     ctx.collector = collector_of(slot)
 
 
 def _gradients(ctx: Any, grad_context: Tensor | None, grad_weights: Tensor | None, _: Any) -> tuple[Any, ...]:
     needs = dict(zip(_ATTEND_ARGUMENTS, ctx.needs_input_grad, strict=True))
-    options = ctx.call.options
+    options = ctx.plan.options
     grad_weights = None if options.weights_dtype is None else grad_weights
     upstream = None if options.part == "scores" else grad_context, grad_weights
     if ctx.collector is None:

@@ -32,7 +32,7 @@ from . import eager_additive, reference
 NEGATIVE_INFINITY = torch.tensor(-math.inf, dtype=torch.float32, device="cpu")  # `where` is slower on a float
 
 
-def may_look(keys: Tensor) -> bool:
+def may_read_values(keys: Tensor) -> bool:
     return keys.is_cpu and not torch.compiler.is_compiling() and not is_recording()
 
 
@@ -44,10 +44,10 @@ def masked(scores: Tensor, keep: Tensor | None) -> Tensor:
 def prepare(source: Source) -> Source:
     """Wide, with one mask. It can happen inside a checkpointed step, so it saves no tensor for backward."""
     keep = reference.source_mask(source)
-    if keep is not None and may_look(keep) and keep.all():
+    if keep is not None and may_read_values(keep) and keep.all():
         keep = None
     source = reference.widen_source(source).replace(lengths=None, keep_mask=keep)
-    if keep is None or may_look(source.keys):
+    if keep is None or may_read_values(source.keys):
         return source
     return source.replace(keys=_zeroed(source.keys, keep), values=_zeroed(source.values, keep))
 
@@ -73,7 +73,7 @@ class Attend:
         self._keep = None if source.keep_mask is None else source.keep_mask.unsqueeze(1)
         self._columns = source.keys.detach().mT
         self._offsets = None
-        if self._keep is not None and source.vector is None and may_look(source.keys):
+        if self._keep is not None and source.vector is None and may_read_values(source.keys):
             self._offsets = torch.where(self._keep, source.keys.new_zeros(()), NEGATIVE_INFINITY)
 
     def forward(self, given: StepFields) -> Results:
@@ -120,7 +120,7 @@ class Attend:
 
     def _forward(self, step: Step, keep: Tensor | None) -> Results:
         source = self._source
-        if keep is None or may_look(source.keys):
+        if keep is None or may_read_values(source.keys):
             weights = self._masked_scores(step, keep).softmax(-1)
             context = torch.bmm(weights, source.summed)
             if keep is None or is_finite(context):
@@ -159,7 +159,7 @@ class Attend:
             factors = join_factors(FactorParts(step.query, grad_scores, grad_context, weights, step.features))
             return grad_query, grad_features, factors
 
-        if keep is None or may_look(source.keys):
+        if keep is None or may_read_values(source.keys):
             grad_query, grad_features, factors = attempt(source)
             if keep is None or is_finite(grad_query):
                 return grad_query, grad_features, factors
@@ -171,7 +171,7 @@ class Attend:
         return compat.softmax_backward(total, weights, -1, weights.dtype)  # type: ignore[no-any-return]
 
     def _without_padding(self, step: Step, keep: Tensor | None) -> Source:
-        if step.keep_mask is None and not may_look(self._source.keys):
+        if step.keep_mask is None and not may_read_values(self._source.keys):
             return self._source  # `prepare` has seen to it
         return reference.without_padding(self._source, keep)
 

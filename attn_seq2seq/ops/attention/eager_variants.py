@@ -55,7 +55,7 @@ class _Sum(eager.Attend):
     def _forward(self, step: Step, keep: Tensor | None) -> Results:
         weights = step.weights if keep is None else torch.where(keep, step.weights, 0.0)
         context = torch.bmm(weights, self._source.summed)
-        if keep is not None and eager.may_look(context) and not eager.is_finite(context):
+        if keep is not None and eager.may_read_values(context) and not eager.is_finite(context):
             context = torch.bmm(weights, self._without_padding(step, keep).summed)
         return context, None, None
 
@@ -98,7 +98,7 @@ class _PerHead:
         return AdditiveGradients(torch.stack([each.keys for each in found], 1), *parameters)
 
 
-class Substitute:
+class EagerFallback:
     """It takes over from the kernels, on a source that was prepared for them."""
 
     def __init__(self, source: Source, options: Options) -> None:

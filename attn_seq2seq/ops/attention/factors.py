@@ -30,7 +30,7 @@ def differentiable(source: Source) -> SharedGradients:
     return SharedGradients(source.keys, source.values, source.vector, source.feature_weight, source.bias)
 
 
-class Call:
+class StepPlan:
     """What steps of one kind need in backward. It lives as long as the graph, so it holds no tensors."""
 
     def __init__(self, load: Callable[..., Backend], name: str, options: Options, rows: slice | None = None) -> None:
@@ -65,51 +65,51 @@ class AttentionFactors:
         self._is_for_one_step = is_for_one_step
         self._device = self.source.keys.device
         self._stamp: Any = None  # a `gate.Stamp`, once there is a backend
-        self._backends: dict[Call, Backend] = {}  # they hold addresses, which are good while the stamp is
-        self._precedents: dict[Call, gate.Precedent] = {}
-        self._steps: dict[str, list[tuple[Call, Tensor]]] = {"attend": [], "scores": [], "sum": []}
+        self._backends: dict[StepPlan, Backend] = {}  # they hold addresses, which are good while the stamp is
+        self._checked_layouts: dict[StepPlan, gate.CheckedLayouts] = {}
+        self._steps: dict[str, list[tuple[StepPlan, Tensor]]] = {"attend": [], "scores": [], "sum": []}
         self._formed = SharedGradients()  # the sum of what `_add_by_formula` has found
 
     def add(
-        self, call: Call, given: StepFields, saved: Any, upstream: Upstream, need_features: bool
+        self, plan: StepPlan, given: StepFields, saved: Any, upstream: Upstream, need_features: bool
     ) -> tuple[Any, Any]:
         """Gives the query's and the features' gradients."""
         tensors = [tensor for tensor in (*given, saved, *upstream) if tensor is not None]
-        precedent = self._precedents.get(call)  # the modes stay as they are for a whole pass
-        is_as_before = precedent is not None and precedent.covers(tensors) and self._stamp.holds()
-        if not (is_as_before or compat.is_compiling_autograd() or self._admits_step(call, (*given, saved), tensors)):
-            return self._add_by_formula(call, Step(*given), upstream)
-        backend = self._backends.get(call)
+        checked = self._checked_layouts.get(plan)  # the modes stay as they are for a whole pass
+        is_as_before = checked is not None and checked.covers(tensors) and self._stamp.holds()
+        if not (is_as_before or compat.is_compiling_autograd() or self._admits_step(plan, (*given, saved), tensors)):
+            return self._add_by_formula(plan, Step(*given), upstream)
+        backend = self._backends.get(plan)
         if backend is None:
-            backend = self._backends[call] = call.load(self.source)
+            backend = self._backends[plan] = plan.load(self.source)
         grad_query, grad_features, factors = backend.backward(given, saved, upstream, need_features)
-        self._steps[call.options.part].append((call, factors))
+        self._steps[plan.options.part].append((plan, factors))
         return grad_query, grad_features
 
-    def _admits_step(self, call: Call, saved: Sequence[Any], tensors: Sequence[Tensor]) -> bool:
-        if not gate.admits_backward(self._device, *tensors) or gate.forms(saved) != call.step_forms:
+    def _admits_step(self, plan: StepPlan, saved: Sequence[Any], tensors: Sequence[Tensor]) -> bool:
+        if not gate.admits_backward(self._device, *tensors) or gate.forms(saved) != plan.step_forms:
             return False
-        if not self._admits_source(call):
+        if not self._admits_source(plan):
             return False
         if not self._is_for_one_step:
-            self._precedents[call] = gate.Precedent(tensors)
+            self._checked_layouts[plan] = gate.CheckedLayouts(tensors)
         return True
 
-    def _admits_source(self, call: Call) -> bool:
+    def _admits_source(self, plan: StepPlan) -> bool:
         if self._stamp is None or not self._stamp.holds():
             self._backends.clear()
-            self._precedents.clear()
+            self._checked_layouts.clear()
             if not gate.admits(self._device, *self.source):
                 return False
             self._stamp = gate.Stamp(tensor for tensor in self.source if tensor is not None)
-        return gate.forms(self.source) == call.source_forms
+        return gate.forms(self.source) == plan.source_forms
 
-    def _add_by_formula(self, call: Call, step: Step, upstream: Upstream) -> tuple[Tensor | None, Tensor | None]:
+    def _add_by_formula(self, plan: StepPlan, step: Step, upstream: Upstream) -> tuple[Tensor | None, Tensor | None]:
         """For a step that the gate refuses."""
 
         def attention(query: Tensor, features: Tensor | None, *shared: Any) -> Sequence[Any]:
-            source = call.attended(self.source.replace(**SharedGradients(*shared)._asdict()))
-            return reference.as_a_backend(source, Step(query, features, step.keep_mask), call.options)
+            source = plan.attended(self.source.replace(**SharedGradients(*shared)._asdict()))
+            return reference.as_a_backend(source, Step(query, features, step.keep_mask), plan.options)
 
         inputs = (step.query, step.features, *differentiable(self.source))
         query, features, *shared = plain_gradients(attention, inputs, upstream)
@@ -120,15 +120,15 @@ class AttentionFactors:
         if any(grad is not None for grad in self._formed):
             raise RuntimeError("attention's kernels cannot read a gradient of this step")
         source = self.source
-        calls = [call for steps in self._steps.values() for call, _ in steps]
+        plans = [plan for steps in self._steps.values() for plan, _ in steps]
 
         def resume(stacked: Sequence[Tensor]) -> AttentionFactors:
             factors = AttentionFactors(source)
-            for call, steps in zip(calls, stacked, strict=True):
-                factors._steps[call.options.part].append((call, steps.movedim(0, -3).flatten(-3, -2)))
+            for plan, steps in zip(plans, stacked, strict=True):
+                factors._steps[plan.options.part].append((plan, steps.movedim(0, -3).flatten(-3, -2)))
             return factors
 
-        kind = tuple([(call.options, repr(call.rows)) for call in calls])
+        kind = tuple([(plan.options, repr(plan.rows)) for plan in plans])
         return Handover(kind, [tensor for steps in self._steps.values() for _, tensor in steps], resume)
 
     def finish(self, needs: Sequence[bool]) -> SharedGradients:
@@ -163,11 +163,11 @@ class AttentionFactors:
                     _expand([factors[..., : row.grad_context]], None, row.grad_scores, source.keys.dtype)
                 )
         elif wanted.keys or wanted.vector or wanted.feature_weight:
-            call, _ = (self._steps["scores"] or self._steps["attend"])[0]
-            if not (compat.is_compiling_autograd() or self._admits_source(call)):
+            plan, _ = (self._steps["scores"] or self._steps["attend"])[0]
+            if not (compat.is_compiling_autograd() or self._admits_source(plan)):
                 raise RuntimeError("the keys or the score's parameters were given another shape during backward")
-            reusable = call.rows is None and call in self._backends
-            backend = self._backends[call] if reusable else call.load(source, whole=True)
+            reusable = plan.rows is None and plan in self._backends
+            backend = self._backends[plan] if reusable else plan.load(source, whole=True)
             keys, vector, feature_weight = backend.additive_gradients(factors)
             found = SharedGradients(keys, None, vector, feature_weight)
         if wanted.bias and source.bias is not None:  # a softmax ignores it, so whole steps give exactly zero
@@ -176,15 +176,15 @@ class AttentionFactors:
             found = found._replace(bias=grads.view(source.bias.shape))
         return found
 
-    def _gather(self, steps: list[tuple[Call, Tensor]]) -> Any:
+    def _gather(self, steps: list[tuple[StepPlan, Tensor]]) -> Any:
         """(..., queries of all steps, width), with zeros for the sources that a step left out. None for no steps."""
         tensors = [tensor for _, tensor in steps]
-        if all(call.rows is None for call, _ in steps):
+        if all(plan.rows is None for plan, _ in steps):
             return join(tensors, -2) if steps else None
         queries = [tensor.shape[-2] for tensor in tensors]
         factors = tensors[0].new_zeros(*self.source.keys.shape[:-2], sum(queries), tensors[0].shape[-1])
-        for (call, tensor), target in zip(steps, factors.split(queries, -2), strict=True):
-            target[call.rows or slice(None)] = tensor
+        for (plan, tensor), target in zip(steps, factors.split(queries, -2), strict=True):
+            target[plan.rows or slice(None)] = tensor
         return factors
 
 

@@ -11,8 +11,8 @@ from attn_seq2seq_kernels.interface import Step
 from .. import gate
 from .arguments import Lengths, keys_and_values
 from .autograd import Gradients, remember, whole_gradients
-from .compiled import Compiled
-from .factors import Call, SharedGradients
+from .compiled import OperatorBackend
+from .factors import SharedGradients, StepPlan
 from .memory import AttentionMemory
 from .scores import DOT, Score
 from .source import load_backend
@@ -83,9 +83,9 @@ class FusedAttention(torch.autograd.Function):
             name = prepared.choose(query)
             source, _ = prepared.for_backend(name)
         options = options._replace(save=True)
-        call = Call(Compiled if compiling and name != "eager" else load_backend, name, options)
-        context, weights, saved = call.load(source).forward(step)
-        remember(ctx, call, source, step, saved)
+        plan = StepPlan(OperatorBackend if compiling and name != "eager" else load_backend, name, options)
+        context, weights, saved = plan.load(source).forward(step)
+        remember(ctx, plan, source, step, saved)
         # Where each input's gradient goes. Compiled by torch 2.11, a tensor passed twice gets only the last one.
         ctx.positions = (2 if query is values else 1 if query is keys else 0, 2 if keys is values else 1, 2)
         ctx.has_values = source.values is not None

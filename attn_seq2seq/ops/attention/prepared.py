@@ -15,18 +15,21 @@ from ..loops import Loop
 from ..modes import sum_dtype
 from . import arguments, reference
 from .autograd import Bound
-from .compiled import Compiled
-from .factors import Call, differentiable
+from .compiled import OperatorBackend
+from .factors import StepPlan, differentiable
 from .source import choose_backend, load_backend, prepare, select, swap_batch_and_positions
 
 Rows = tuple[int, int] | None  # the range of sources that a slice of a memory covers; None for all
 
 
-class Settings(NamedTuple):
+class MemorySettings(NamedTuple):
     score: str
     scale: float
     batch_first: bool
     backend: str
+
+
+Settings = MemorySettings  # the name in memories that earlier releases pickled
 
 
 class Prepared:
@@ -35,7 +38,9 @@ class Prepared:
     What is `asked` of a step is "attend", "context" for that without the weights, "scores" or "sum".
     """
 
-    def __init__(self, settings: Settings, source: Source, autocast: torch.dtype | None, loop: Loop | None) -> None:
+    def __init__(
+        self, settings: MemorySettings, source: Source, autocast: torch.dtype | None, loop: Loop | None
+    ) -> None:
         if autocast is None:
             parameters = {"vector": source.vector, "feature_weight": source.feature_weight}
             arguments.dtypes(source.keys.dtype, {"values": source.values}, parameters)
@@ -45,7 +50,7 @@ class Prepared:
         self._loop = loop
         self._dtype = autocast or source.keys.dtype
         self._by_backend: dict[str | None, tuple[Source, Slots]] = {}
-        self._bounds: dict[object, list[tuple[gate.Precedent, Bound]]] = {}  # the latest first
+        self._bounds: dict[object, list[tuple[gate.CheckedLayouts, Bound]]] = {}  # the latest first
         self.single_rank = source.keys.dim() - 1  # of one query per source
 
     def for_backend(self, name: str | None) -> tuple[Source, Slots]:
@@ -97,19 +102,21 @@ class Prepared:
         if keep_mask is not None:
             tensors.append(keep_mask)
         kind = asked, rows, features is None
-        for precedent, bound in self._bounds.get(kind, ()):
-            if precedent.covers(tensors):
+        for checked, bound in self._bounds.get(kind, ()):
+            if checked.covers(tensors):
                 return bound
         if not gate.is_ordinary(query) or not gate.admits(query.device, features, keep_mask):
             return None
         bound = self.bind(Step(*given), asked, rows)
-        self._bounds.setdefault(kind, []).insert(0, (gate.Precedent(tensors), bound))
+        self._bounds.setdefault(kind, []).insert(0, (gate.CheckedLayouts(tensors), bound))
         return bound
 
     def bind(self, step: Step, asked: str, rows: Rows) -> Bound:
         options = self.check(step, asked, rows)
         name = self.choose(self.arrange(step, asked).query)
-        return Bound(Call(load_backend, name, options, None if rows is None else slice(*rows)), *self.for_backend(name))
+        return Bound(
+            StepPlan(load_backend, name, options, None if rows is None else slice(*rows)), *self.for_backend(name)
+        )
 
     def refused(self, step: Step, asked: str, rows: Rows) -> Sequence[Any]:
         """For tensors that no kernel may see."""
@@ -138,7 +145,7 @@ class Prepared:
             return self._by_formula(step, options, rows)
         source, slots = self.for_backend(name)
         slot = None if rows else slots.take(options.part)
-        context, weights, _ = Compiled(name, attended(source, rows), options).forward(step, slot)
+        context, weights, _ = OperatorBackend(name, attended(source, rows), options).forward(step, slot)
         return self.as_given(context, weights)
 
 

@@ -73,7 +73,7 @@ def load_backend(name: str, source: Source, options: Options) -> Backend:
         name,
         source.keys.device,
         "attention",
-        lambda kernels: kernels.Attention(source, options, compat.allocator(source.keys.device)),
-        lambda: eager_variants.Substitute(source, options),
+        lambda kernels: kernels.BACKEND(source, options, compat.allocator(source.keys.device)),
+        lambda: eager_variants.EagerFallback(source, options),
     )
     return backend

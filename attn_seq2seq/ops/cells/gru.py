@@ -27,7 +27,7 @@ def _gates(from_input: Tensor, from_hidden: Tensor) -> tuple[Tensor, Tensor, Ten
     return reset, update, recalled, torch.addcmul(input_candidate, reset, recalled).tanh_()
 
 
-class _Eager:
+class _EagerGRUGates:
     """An `interface.Gates`. Nothing here is recorded by autograd."""
 
     def forward(self, from_input: Tensor, from_hidden: Tensor, state: State) -> State:
@@ -49,4 +49,4 @@ class _Eager:
         return GateGradients(cast(grad_from_input, dtype), cast(grad_from_hidden, dtype), (cast(grad_hidden, dtype),))
 
 
-GRU = define_cell("gru", _formula, _Eager(), gate_count=3, state_size=1)
+GRU = define_cell("gru", _formula, _EagerGRUGates(), gate_count=3, state_size=1)

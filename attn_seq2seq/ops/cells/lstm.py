@@ -26,7 +26,7 @@ def _gates(from_input: Tensor, from_hidden: Tensor, memory: Tensor) -> tuple[Ten
     return input_gate, forget_gate, candidate, output_gate, (input_gate * candidate).addcmul_(forget_gate, memory)
 
 
-class _Eager:
+class _EagerLSTMGates:
     """An `interface.Gates`. Nothing here is recorded by autograd."""
 
     def forward(self, from_input: Tensor, from_hidden: Tensor, state: State) -> State:
@@ -52,4 +52,4 @@ class _Eager:
         return GateGradients(grad_gates, grad_gates, (None, cast(grad_updated.mul_(forget_gate), memory.dtype)))
 
 
-LSTM = define_cell("lstm", _formula, _Eager(), gate_count=4, state_size=2)
+LSTM = define_cell("lstm", _formula, _EagerLSTMGates(), gate_count=4, state_size=2)

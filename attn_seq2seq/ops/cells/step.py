@@ -185,7 +185,7 @@ def _plain_step(cell: Cell, weights: Weights, state: State, inputs: Tensor | Non
     return cell.formula(from_input, from_hidden, tuple([cast(part, from_hidden.dtype) for part in state]))
 
 
-class Form(NamedTuple):
+class CellForm(NamedTuple):
     """What a step must agree with, of weights that a kernel may see."""
 
     device: torch.device
@@ -194,20 +194,20 @@ class Form(NamedTuple):
     dtypes: set[torch.dtype]
 
 
-def form_of(cell: Cell, weights: Weights) -> Form | None:
+def form_of(cell: Cell, weights: Weights) -> CellForm | None:
     """None if their shapes are not the cell's."""
     weight_hh, _, weight_ih, _ = weights
     if weight_hh is None or weight_hh.dim() != 2 or not gate.cell_fits(cell.gate_count, weights, weight_hh.shape[1]):
         return None
     input_size = None if weight_ih is None else weight_ih.shape[1]
     dtypes = {weight.dtype for weight in weights if weight is not None}
-    return Form(weight_hh.device, input_size, weight_hh.shape[1], dtypes)
+    return CellForm(weight_hh.device, input_size, weight_hh.shape[1], dtypes)
 
 
 class ReadyCell(NamedTuple):
     """A loop under one set of modes, whose weights the gate has admitted."""
 
-    form: Form
+    form: CellForm
     shared: LoopWeights
     kernels: Kernels
 

@@ -6,7 +6,7 @@ its gradient once. Each share of a source leaves a partial, [dVector | dFeatureW
 
 from typing import Any, NamedTuple
 
-from .arguments import Scratch, Shared, View, factor_row, list_kept, locate, open_scratch
+from .arguments import Scratch, Shared, Strided, factor_row, list_kept, locate, open_scratch
 from .blocks import BLOCK, band_product, copy, drain, fill, padded
 from .compiler import device_function, keep_in_line
 from .hidden import Terms, derivative, hidden_units, load_features, open_position, vector_of
@@ -15,7 +15,7 @@ from .simd import LANES, floats, fma, load, offset, store, store_within
 from .tiles import BAND, Matrix
 
 
-class Arguments(NamedTuple):
+class AdditiveArguments(NamedTuple):
     shared: Shared
     steps: int
     shares: int  # per source and head
@@ -27,7 +27,7 @@ class Arguments(NamedTuple):
     partial_floats: int
 
 
-pack_arguments, read_arguments = record(Arguments)
+pack_arguments, read_arguments = record(AdditiveArguments)
 
 
 @device_function
@@ -82,7 +82,7 @@ def additive_gradients(first_task: int, last_task: int, pointer: Any) -> None:
         for unit in range(task, shared.batch * shared.heads * given.shares, given.tasks):
             source, share = divmod(unit, given.shares)
             place = locate(source, shared.heads, 1)
-            kept = list_kept(own, shared, View(0, 0, 0, 0, 0, 0), place)
+            kept = list_kept(own, shared, Strided(0, 0, 0, 0, 0, 0), place)
             vector = vector_of(shared, place.head)
             grad_keys = floats(given.grad_keys, source * length * key_width)
             partial = floats(given.partials, unit * given.partial_floats)

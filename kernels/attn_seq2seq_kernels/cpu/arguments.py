@@ -12,7 +12,7 @@ saved_row = device_function(rows.saved_row)
 factor_row = device_function(rows.factor_row)
 
 
-class View(NamedTuple):
+class Strided(NamedTuple):
     """A tensor's address, 0 if it is absent, and its strides in elements."""
 
     address: int
@@ -26,8 +26,8 @@ class View(NamedTuple):
 class Shared(NamedTuple):
     """What the steps of a loop share. The columns of keys and values are contiguous."""
 
-    keys: View
-    values: View
+    keys: Strided
+    values: Strided
     lengths: int  # int64
     keep_mask: int
     vector: int  # this and the next are padded with zeros to whole vectors, for each head
@@ -44,12 +44,12 @@ class Shared(NamedTuple):
     scale: float
 
 
-class Arguments(NamedTuple):
-    """What has no `View` is contiguous."""
+class StepArguments(NamedTuple):
+    """The arguments of a step's kernels. A tensor that is not `Strided` is contiguous."""
 
     shared: Shared
-    features: View
-    step_mask: View
+    features: Strided
+    step_mask: Strided
     rows: int
     queries: int  # per source and head
     tasks: int
@@ -63,7 +63,7 @@ class Arguments(NamedTuple):
     grad_features: int
 
 
-pack_arguments, read_arguments = record(Arguments)
+pack_arguments, read_arguments = record(StepArguments)
 
 
 class Place(NamedTuple):
@@ -136,12 +136,12 @@ def locate(row: int, heads: int, queries: int) -> Place:
 
 
 @device_function
-def start_of(view: View, place: Place) -> int:
+def start_of(view: Strided, place: Place) -> int:
     return place.source * view.batch + place.head * view.head + place.query * view.query
 
 
 @device_function
-def list_kept(own: Scratch, shared: Shared, step_mask: View, place: Place) -> int:
+def list_kept(own: Scratch, shared: Shared, step_mask: Strided, place: Place) -> int:
     """List the positions that a query attends to, and their rows. Gives how many there are."""
     keep_out_of_line()
     length = shared.source_length
@@ -167,7 +167,7 @@ def list_kept(own: Scratch, shared: Shared, step_mask: View, place: Place) -> in
 
 
 @device_function
-def begin_query(own: Scratch, given: Arguments, row: int) -> tuple[Place, int]:
+def begin_query(own: Scratch, given: StepArguments, row: int) -> tuple[Place, int]:
     """List its positions, load it, and clear the sums. Gives its place, and how many positions it keeps."""
     shared = given.shared
     place = locate(row, shared.heads, given.queries)

@@ -24,7 +24,7 @@ from ..interface import (
 )
 from . import additive_gradients as replay
 from . import halves
-from .arguments import Shared, View, pack_arguments, scratch_floats
+from .arguments import Shared, Strided, pack_arguments, scratch_floats
 from .backward import additive_backward, dot_backward
 from .blocks import BLOCK, padded
 from .forward import additive_forward, dot_forward
@@ -37,7 +37,7 @@ KERNELS = {  # (part, whether the score is additive) -> (forward, backward)
     ("scores", True): halves.additive_scores_kernels,
     ("sum", False): (halves.sum_forward, halves.sum_backward),
 }
-_ABSENT = View(0, 0, 0, 0, 0, 0)
+_ABSENT = Strided(0, 0, 0, 0, 0, 0)
 _TANH_WORK = 8  # in multiply-adds
 
 
@@ -54,7 +54,7 @@ def _padded(tensor: Tensor) -> Tensor:
     return (pad(tensor, (0, short)) if short else tensor).contiguous()
 
 
-class Attention:
+class NumbaAttention:
     """An `interface.Backend`, for a source in fp32."""
 
     def __init__(self, source: Source, options: Options, allocate: Allocate) -> None:
@@ -100,11 +100,11 @@ class Attention:
         self._work = shared.source_length * (shared.key_width * per_key + shared.value_width)
         self._buffers: list[Buffer | None] | None = None
 
-    def _view(self, tensor: Tensor) -> View:
-        return View(tensor.data_ptr(), *strides_of(tensor, 2, self._heads))
+    def _view(self, tensor: Tensor) -> Strided:
+        return Strided(tensor.data_ptr(), *strides_of(tensor, 2, self._heads))
 
     def _launch(self, kernel: Any, given: StepFields, *tensors: Tensor | None) -> None:
-        """`tensors` are the last of `Arguments`, from `saved` on."""
+        """`tensors` are the last of `StepArguments`, from `saved` on."""
         query, features, mask = given
         query = _dense(query)
         rows = query.numel() // query.shape[-1]
@@ -115,7 +115,7 @@ class Attention:
             features = features if features.dtype == torch.float32 else features.float()
             feature_view = self._view(features)
         if mask is not None:
-            mask_view = View._make((mask.data_ptr(), *strides_of(mask, 1, self._heads), 0))
+            mask_view = Strided._make((mask.data_ptr(), *strides_of(mask, 1, self._heads), 0))
         queries = rows // (self._shared.batch * self._shared.heads)
         own = (rows, queries, tasks, scratch.data_ptr(), query.data_ptr(), *map(address, tensors))
         kernel(tasks, pack_arguments(*self._flat_shared, *feature_view, *mask_view, *own))
@@ -164,3 +164,6 @@ class Attention:
         sums = partials[..., : 1 + sizes.feature_width, : sizes.key_width].sum((0, -3))
         grad_feature_weight = (sums[..., 1:, :].mT * vector[..., None]).contiguous() if sizes.feature_width else None
         return AdditiveGradients(grad_keys, sums[..., 0, :].contiguous(), grad_feature_weight)
+
+
+BACKEND = NumbaAttention  # the name that both packages of kernels share

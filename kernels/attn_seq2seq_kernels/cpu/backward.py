@@ -9,7 +9,7 @@ that are also the values are read once. Other keys get a pass of their own, once
 
 from typing import Any
 
-from .arguments import Arguments, Scratch, begin_query, factor_row, open_scratch, read_arguments, saved_row, scatter
+from .arguments import Scratch, StepArguments, begin_query, factor_row, open_scratch, read_arguments, saved_row, scatter
 from .blocks import BLOCK, add_rows, copy, dots, padded
 from .compiler import device_function
 from .launch import Kernel
@@ -18,7 +18,7 @@ from .simd import LANES, first_lanes, floats, fma, load, load_within, offset, sp
 
 
 @device_function
-def store_score_factors(own: Scratch, given: Arguments, row: int, kept: int) -> None:
+def store_score_factors(own: Scratch, given: StepArguments, row: int, kept: int) -> None:
     """And the query's gradient, from the sums."""
     shared = given.shared
     width = shared.key_width

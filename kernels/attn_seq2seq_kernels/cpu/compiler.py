@@ -35,7 +35,7 @@ def keep_in_line(_: Any) -> Any:
     return types.void(), lambda context, builder, *_: builder.function.attributes.add("alwaysinline")
 
 
-class Compiled(NamedTuple):
+class CompiledKernel(NamedTuple):
     address: int
     call: Callable[[int, int, bytes], None]
     library: Any  # which owns the code
@@ -48,7 +48,7 @@ def full_name(function: Any) -> str:
     return "_".join([function.__name__, *parts])
 
 
-def compile_kernel(function: Callable[..., None]) -> Compiled:
+def compile_kernel(function: Callable[..., None]) -> CompiledKernel:
     if numba.config.DISABLE_JIT:
         raise RuntimeError("NUMBA_DISABLE_JIT is set")
     name = f"{function.__module__.rpartition('.')[2]}.{full_name(function)}"
@@ -69,7 +69,7 @@ def _quiet() -> Iterator[None]:
         logger.setLevel(level)
 
 
-def _load(name: str) -> Compiled | None:
+def _load(name: str) -> CompiledKernel | None:
     contents = cache.read(name)
     if contents is None:
         return None
@@ -81,12 +81,12 @@ def _load(name: str) -> Compiled | None:
         address = library.get_pointer_to_function(symbol)
     except Exception:  # Numba may change these, which are not public
         return None
-    return Compiled(address, _C_FUNCTION(address), library) if address else None
+    return CompiledKernel(address, _C_FUNCTION(address), library) if address else None
 
 
-def _compile(name: str, function: Callable[..., None]) -> Compiled:
+def _compile(name: str, function: Callable[..., None]) -> CompiledKernel:
     function.__qualname__ = name  # the symbol is made from it, and must differ from those that other processes cached
     compiled = numba.cfunc(_SIGNATURE, **_OPTIONS)(function)
     with contextlib.suppress(Exception):  # as in `_load`
         cache.write(name, marshal.dumps((compiled.native_name, compiled._library.serialize_using_object_code())))
-    return Compiled(compiled.address, _C_FUNCTION(compiled.address), compiled)
+    return CompiledKernel(compiled.address, _C_FUNCTION(compiled.address), compiled)

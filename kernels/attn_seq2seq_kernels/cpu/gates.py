@@ -12,7 +12,7 @@ from .simd import exp, floats, load_within, splat, store_within
 _WORK_PER_GATE = 16  # in multiply-adds
 
 
-class Arguments(NamedTuple):
+class GateArguments(NamedTuple):
     """All are contiguous. The gates read one part of the state: a GRU's hidden state, or an LSTM's memory."""
 
     rows: int
@@ -28,8 +28,8 @@ class Arguments(NamedTuple):
     grad_previous: int
 
 
-pack_arguments, read_arguments = record(Arguments)
-_TENSORS = len(Arguments._fields) - Arguments._fields.index("from_input")
+pack_arguments, read_arguments = record(GateArguments)
+_TENSORS = len(GateArguments._fields) - GateArguments._fields.index("from_input")
 
 
 @device_function
@@ -49,12 +49,12 @@ def write(start: int, part: int, at: int, width: int, vector: Any) -> None:
 
 
 @device_function
-def own_rows(given: Arguments, first_task: int, last_task: int) -> range:
+def own_rows(given: GateArguments, first_task: int, last_task: int) -> range:
     return range(given.rows * first_task // given.tasks, given.rows * last_task // given.tasks)
 
 
 def launch(kernel: Kernel, *tensors: Tensor | None) -> None:
-    """The tensors of `Arguments`, from `wide`. Those left out at the end are absent."""
+    """The tensors of `GateArguments`, from `wide`. Those left out at the end are absent."""
     from_input, _, previous, *_ = tensors
     assert from_input is not None and previous is not None
     rows, width = previous.shape

@@ -7,13 +7,13 @@ from torch import Tensor
 
 from ..interface import GateGradients, State
 from .compiler import device_function
-from .gates import Arguments, launch, narrow, own_rows, read, read_arguments, sigmoid, wide, write
+from .gates import GateArguments, launch, narrow, own_rows, read, read_arguments, sigmoid, wide, write
 from .launch import Kernel
 from .simd import LANES, fma, splat, tanh
 
 
 @device_function
-def _gates(given: Arguments, row: int, at: int) -> tuple[Any, Any, Any, Any]:
+def _gates(given: GateArguments, row: int, at: int) -> tuple[Any, Any, Any, Any]:
     first = 3 * row
     width = given.width
     reset = sigmoid(read(given.from_input, first, at, width) + read(given.from_hidden, first, at, width))

@@ -20,7 +20,7 @@ from numba.extending import intrinsic
 from torch import Tensor
 
 from ..interface import KernelError
-from .compiler import Compiled, compile_kernel
+from .compiler import CompiledKernel, compile_kernel
 
 _WORK_PER_TASK = 1 << 16  # multiply-adds; with fewer, waking a thread costs more than it saves
 _forked = False
@@ -98,7 +98,7 @@ class Kernel:
         self.name = function.__name__
 
     @functools.cached_property
-    def compiled(self) -> Compiled:
+    def compiled(self) -> CompiledKernel:
         if self._failure is None:
             try:
                 return compile_kernel(self._function)

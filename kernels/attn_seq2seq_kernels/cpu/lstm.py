@@ -7,18 +7,18 @@ from torch import Tensor
 
 from ..interface import GateGradients, State
 from .compiler import device_function
-from .gates import Arguments, launch, narrow, own_rows, read, read_arguments, sigmoid, wide, write
+from .gates import GateArguments, launch, narrow, own_rows, read, read_arguments, sigmoid, wide, write
 from .launch import Kernel
 from .simd import LANES, fma, splat, tanh
 
 
 @device_function
-def _total(given: Arguments, part: int, at: int) -> Any:
+def _total(given: GateArguments, part: int, at: int) -> Any:
     return read(given.from_input, part, at, given.width) + read(given.from_hidden, part, at, given.width)
 
 
 @device_function
-def _gates(given: Arguments, row: int, at: int) -> tuple[Any, Any, Any, Any]:
+def _gates(given: GateArguments, row: int, at: int) -> tuple[Any, Any, Any, Any]:
     input_gate = sigmoid(_total(given, 4 * row, at))
     forget_gate = sigmoid(_total(given, 4 * row + 1, at))
     candidate = tanh(_total(given, 4 * row + 2, at))

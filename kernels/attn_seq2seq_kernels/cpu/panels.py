@@ -10,7 +10,7 @@ from typing import Any
 from .compiler import device_function
 from .launch import Kernel
 from .simd import LANES, floats, offset, splat, store
-from .thin_arguments import Arguments, read_arguments
+from .thin_arguments import ThinArguments, read_arguments
 from .tiles import (
     PANEL_COLUMNS,
     PANEL_ROWS,
@@ -47,12 +47,12 @@ def suits(rows: int, outputs_per_task: int, inputs: int) -> bool:
 
 
 @device_function
-def _first_row(given: Arguments, panel: int, lane: int) -> int:
+def _first_row(given: ThinArguments, panel: int, lane: int) -> int:
     return min(panel * PANEL_COLUMNS + lane, given.rows - REGISTER)
 
 
 @device_function
-def _fill_panel(target: Any, given: Arguments, panel: int) -> None:
+def _fill_panel(target: Any, given: ThinArguments, panel: int) -> None:
     """It is (inputs, PANEL_COLUMNS)."""
     inputs = given.inputs
     for lane in range(0, PANEL_COLUMNS, REGISTER):
@@ -63,7 +63,7 @@ def _fill_panel(target: Any, given: Arguments, panel: int) -> None:
 
 
 @device_function
-def _start_from_the_bias(sums: Any, given: Arguments, first: int) -> None:
+def _start_from_the_bias(sums: Any, given: ThinArguments, first: int) -> None:
     for output in range(_GROUP):
         bias = splat(floats(given.bias, (first + output) * given.bias_stride)[0])
         for lane in range(0, PANEL_COLUMNS, LANES):
@@ -71,7 +71,7 @@ def _start_from_the_bias(sums: Any, given: Arguments, first: int) -> None:
 
 
 @device_function
-def _write_result(sums: Any, given: Arguments, first: int, panel: int) -> None:
+def _write_result(sums: Any, given: ThinArguments, first: int, panel: int) -> None:
     for lane in range(0, PANEL_COLUMNS, REGISTER):
         row = _first_row(given, panel, lane)
         for output in range(0, _GROUP, REGISTER):

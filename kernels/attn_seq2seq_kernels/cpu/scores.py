@@ -6,7 +6,7 @@ tanh, relu:  vector . activation(query + key + feature_weight @ features)
 
 from typing import Any
 
-from .arguments import Arguments, Place, Scratch, Shared, factor_row, start_of
+from .arguments import Place, Scratch, Shared, StepArguments, factor_row, start_of
 from .blocks import BLOCK, add_rows, copy, dots, drain, fill, padded
 from .compiler import device_function, keep_in_line
 from .hidden import Terms, derivative, feature_weight_of, hidden_units, load_features, open_position, vector_of
@@ -15,13 +15,13 @@ from .tiles import BAND, DOT_COLUMNS, Matrix, dot_band
 
 
 @device_function
-def _features_of(given: Arguments, place: Place) -> Matrix:
+def _features_of(given: StepArguments, place: Place) -> Matrix:
     view = given.features
     return Matrix(floats(view.address, start_of(view, place)), view.position, view.column)
 
 
 @device_function
-def dot_scores(own: Scratch, given: Arguments, place: Place, start: int, count: int) -> None:
+def dot_scores(own: Scratch, given: StepArguments, place: Place, start: int, count: int) -> None:
     """Into the scratch scores, unscaled."""
     dots(offset(own.scores, start), offset(own.key_rows, start), count, own.query, given.shared.key_width)
 
@@ -39,7 +39,7 @@ def _score(features: int, relu: int, terms: Terms, vector: Any, later_key: Any, 
 
 
 @device_function
-def additive_scores(own: Scratch, given: Arguments, place: Place, start: int, count: int) -> None:
+def additive_scores(own: Scratch, given: StepArguments, place: Place, start: int, count: int) -> None:
     shared = given.shared
     vector = vector_of(shared, place.head)
     if shared.feature_width:
@@ -53,7 +53,7 @@ def additive_scores(own: Scratch, given: Arguments, place: Place, start: int, co
 
 
 @device_function
-def dot_slopes(own: Scratch, given: Arguments, place: Place, row: int, kept: int) -> None:
+def dot_slopes(own: Scratch, given: StepArguments, place: Place, row: int, kept: int) -> None:
     """From dScores in the scratch grads, the query's gradient into the scratch sums, which start at zero."""
     add_rows(own.sums, own.key_rows, kept, own.grads, given.shared.key_width, BAND)
 
@@ -87,7 +87,7 @@ def _slopes_along_features(own: Scratch, shared: Shared, head: int) -> None:
 
 
 @device_function
-def additive_slopes(own: Scratch, given: Arguments, place: Place, row: int, kept: int) -> None:
+def additive_slopes(own: Scratch, given: StepArguments, place: Place, row: int, kept: int) -> None:
     """It also writes the features' gradient and factors."""
     shared = given.shared
     width = padded(shared.key_width)

@@ -11,7 +11,7 @@ from .blocks import fill, padded
 from .compiler import device_function
 from .launch import Kernel
 from .simd import LANES, floats, fma, load, load_within, offset, prefetch, store, store_within
-from .thin_arguments import Arguments, read_arguments
+from .thin_arguments import ThinArguments, read_arguments
 
 _STREAMS = 5  # ten of AVX2's registers; the sums take four, and their factors two
 _FACTORS_PER_ROW = LANES // 2  # room for them, so that a pair of rows fills a vector
@@ -30,7 +30,7 @@ def scratch_floats(rows: int, inputs: int) -> int:
 
 
 @device_function
-def _add_streams(sums: Any, factors: Any, given: Arguments, first: int, gap: int) -> None:
+def _add_streams(sums: Any, factors: Any, given: ThinArguments, first: int, gap: int) -> None:
     """For the weight's rows first, first + gap, and so on."""
     rows, inputs = _whole_pairs(given.rows), given.inputs
     for row in range(given.rows):
@@ -61,7 +61,7 @@ def _add_streams(sums: Any, factors: Any, given: Arguments, first: int, gap: int
 
 
 @device_function
-def _add_one(sums: Any, given: Arguments, output: int) -> None:
+def _add_one(sums: Any, given: ThinArguments, output: int) -> None:
     for at in range(0, given.inputs, LANES):
         part = load_within(floats(given.weight, output * given.inputs), at, given.inputs)
         column = offset(sums, at * _whole_pairs(given.rows))

@@ -6,8 +6,8 @@ from typing import NamedTuple
 from .launch import record
 
 
-class Arguments(NamedTuple):
-    """All are contiguous."""
+class ThinArguments(NamedTuple):
+    """The sizes and addresses of a thin product. Every tensor is contiguous."""
 
     rows: int
     outputs: int
@@ -21,7 +21,7 @@ class Arguments(NamedTuple):
     scratch: int  # its module's `scratch_floats` for each task
 
 
-pack_arguments, read_arguments = record(Arguments)
+pack_arguments, read_arguments = record(ThinArguments)
 
 _ZERO = ctypes.c_float(0)
 NO_BIAS = ctypes.addressof(_ZERO), 0  # an address and a stride

@@ -34,7 +34,7 @@ class _Plan(NamedTuple):
     buffers: tuple[Buffer | None, ...]  # for each tensor that the kernels may write
 
 
-class Attention:
+class TritonAttention:
     """An `interface.Backend`."""
 
     def __init__(self, source: Source, options: Options, allocate: Allocate) -> None:
@@ -207,3 +207,6 @@ def _plan_additive_gradients(
     scalars = (math.prod(leading[1:]), factors[0].shape[-2], source_length, *aligned_strides(keys), spec)
     partials_shape = (*leading, tile.splits, key_width * (1 + feature_width))
     return Launch(site, additive_gradients, grid, tile.threads, *scalars), partials_shape
+
+
+BACKEND = TritonAttention  # the name that both packages of kernels share
