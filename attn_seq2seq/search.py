@@ -18,7 +18,7 @@ __all__ = ["Hypothesis", "beam_search", "greedy_search"]
 # (tokens (B,N), state) -> (log_probs (B,N,vocabulary), state, weights (B,N,S) or None)
 StepFunction = Callable[[Tensor, Any], tuple[Tensor, Any, Tensor | None]]
 PerSource = int | Sequence[int] | Tensor  # one number, or one for each source
-_GPU_CHECK_EVERY = 4
+_GPU_CHECK_EVERY = 4  # steps between checks for the end, each of which stalls a GPU. Not measured
 
 
 class Hypothesis(NamedTuple):

@@ -23,7 +23,7 @@ Attended = tuple[Tensor, Tensor, Tensor | None]
 
 
 class Attention(nn.Module):
-    """The interface. The encoder outputs are the values, so the context has their width, `encoder_size`."""
+    """The base of the attention modules. The encoder outputs are the values, so the context has their width."""
 
     key: nn.Linear | None
 
@@ -76,7 +76,7 @@ class Attention(nn.Module):
         )
 
     def forward(self, query: Tensor, memory: AttentionMemory, history: Tensor | None = None) -> Attended:
-        """(context, weights, the history to pass to the next step), for a query (B,Q) or (B,N,Q)."""
+        """Return (context, weights, the history to pass to the next step), for a query (B,Q) or (B,N,Q)."""
         return attend_without_history(query, memory)
 
     def _score(self, keys: Tensor) -> tuple[Tensor, Score]:
@@ -110,14 +110,14 @@ def attend_by_location(
 
 
 class DotAttention(Attention):
-    """score = query . encoder_output"""
+    """Attention with score = query . encoder_output"""
 
     def __init__(self, size: int, *, scale: float = 1.0, backend: str = "auto") -> None:
         super().__init__(size, size, None, scale, backend)
 
 
 class GeneralAttention(Attention):
-    """score = query . (W encoder_output)    (Luong et al., 2015)"""
+    """Attention with score = query . (W encoder_output)    (Luong et al., 2015)"""
 
     def __init__(self, query_size: int, encoder_size: int, *, scale: float = 1.0, backend: str = "auto") -> None:
         super().__init__(query_size, encoder_size, nn.Linear(encoder_size, query_size, bias=False), scale, backend)
@@ -154,7 +154,7 @@ class _AdditiveBase(Attention):
 
 
 class AdditiveAttention(_AdditiveBase):
-    """score = v . tanh(W query + U encoder_output + b)    (Bahdanau et al., 2015)
+    """Attention with score = v . tanh(W query + U encoder_output + b)    (Bahdanau et al., 2015)
 
     With `coverage`, the sum of the earlier steps' weights, times a learned vector, joins that sum
     (See et al., 2017). The history is then the coverage, (B,S) or (B,N,S).

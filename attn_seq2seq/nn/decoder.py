@@ -28,7 +28,7 @@ class DecoderState(NamedTuple):
 
 
 class _FusedCell:
-    """A plain cell. The tokens' share of its gates does not depend on the state, so it is formed beforehand."""
+    """Steps an unhooked `nn.GRUCell` on our kernels. The tokens' share of its gates is formed before the loop."""
 
     def __init__(self, cell: nn.GRUCell, input_feeding: bool, backend: str) -> None:
         layers.check_whole(cell, "the decoder's cell")
@@ -41,12 +41,12 @@ class _FusedCell:
         return nn.functional.linear(embedded, self._weight[:, : embedded.shape[-1]], self._bias)
 
     def step(self, tokens: Tensor, feed: Tensor | None, hidden: Tensor) -> Tensor:
-        """`tokens` is a result of `read`."""
+        """Return the new hidden state, for `tokens` from `read`."""
         return self._loop.step((hidden,), feed, tokens)[0]
 
 
 class _CalledCell:
-    """Any other cell."""
+    """Steps a cell that has hooks or a `forward` of its own, by calling it."""
 
     def __init__(self, cell: nn.Module) -> None:
         self._cell = cell
@@ -117,7 +117,7 @@ class AttentionDecoder(Replayable):
         lengths: Lengths | None = None,
         keep_mask: Tensor | None = None,
     ) -> tuple[DecoderState, DecoderMemory]:
-        """What `step` needs, from `encoder_outputs` (B,S,E) and the initial state (B,H), zero by default."""
+        """Return `step`'s state and memory, from `encoder_outputs` (B,S,E) and `hidden` (B,H), zero by default."""
         batch, _ = arguments.keys_and_values(encoder_outputs, None, True, "encoder_outputs")
         if hidden is None:
             if self.attention is None:
@@ -136,7 +136,7 @@ class AttentionDecoder(Replayable):
     def step(
         self, tokens: Tensor, state: DecoderState, memory: DecoderMemory
     ) -> tuple[Tensor, DecoderState, Tensor | None]:
-        """(log_probs, the next state, weights) for `tokens` (B,), or (B,N) with N beams on one memory."""
+        """Return (log_probs, the next state, weights) for `tokens` (B,), or (B,N) with N beams on one memory."""
         checks.shape("tokens", tokens, {"the state's": tuple(state.hidden.shape[:-1])})
         if memory.graphed is not None and not self._still_serves(memory.graphed):
             memory = memory._replace(graphed=None)

@@ -84,7 +84,7 @@ def is_torchs_own(function: object, name: str) -> bool:
 
 
 def check_whole(layer: nn.Module, name: str) -> None:
-    """A layer that `fully_shard` has split has its weights only while the module that was sharded is being called."""
+    """Raise if `fully_shard` has split the layer, whose weights exist only during a call of the sharded module."""
     if any(type(parameter).__name__ == "DTensor" for parameter in layer.parameters(recurse=False)):
         raise RuntimeError(
             f"{name} is sharded, and its weights are needed outside its own forward. "
@@ -113,14 +113,14 @@ def folded_linear(layer: Any, name: str) -> nn.Linear:
 
 
 def cell_weights(cell: nn.Module, layer: int) -> Weights:
-    """One layer's weights, from where torch's own code takes them."""
+    """Return one layer's weights, from where torch's own code takes them."""
     if not isinstance(cell, nn.RNNBase):
         return Weights(*[compat.attribute_of(cell, name) for name in Weights._fields])
     return weights_of_layer(compat.flat_weights(cell), layer, cell.bias)
 
 
 def weights_of_layer(flat_weights: Sequence[Any], layer: int, has_biases: bool) -> Weights:
-    """One layer's share of the list that `nn.GRU` and `nn.LSTM` pass to torch."""
+    """Return one layer's share of the list that `nn.GRU` and `nn.LSTM` pass to torch."""
     if not has_biases:
         return Weights(flat_weights[2 * layer + 1], None, flat_weights[2 * layer], None)
     weight_ih, weight_hh, bias_ih, bias_hh = flat_weights[4 * layer : 4 * layer + 4]

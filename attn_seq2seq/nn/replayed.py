@@ -89,7 +89,7 @@ class NamedLoop(Generic[Constants]):
         return self._stamp is not None and self._stamp.holds()
 
     def __call__(self, **varying: Tensor | None) -> tuple[Tensor, ...] | None:
-        """None if the step has no graph. The caller's own loop is then quicker, since it defers gradients."""
+        """Replay one step, or return None if it has no graph: the caller's own loop then defers gradients."""
         present = {name: tensor for name, tensor in varying.items() if tensor is not None}
         names = tuple(present)
         loop = self._loops.get(names)
@@ -120,7 +120,7 @@ def _memory(settings: MemorySettings, given: Named) -> AttentionMemory:
 
 
 def textbook_step(settings: MemorySettings, given: Named) -> tuple[Tensor, ...]:
-    """The new state."""
+    """Return the new state after one step of `AttentionEncoderDecoder`."""
     context, _ = _memory(settings, given).attend(given["state"], need_weights=False)
     weights = Weights(*[given[name] for name in Weights._fields])
     return CellLoop(weights, GRU, settings.backend).step((given["state"],), context)
@@ -137,7 +137,7 @@ class DecoderConstants(NamedTuple):
 
 
 def attention_layers(attention: Attention | None) -> dict[str, type[nn.Module]]:
-    """What a step of the decoder's attention calls, by path."""
+    """Return the layers that a step of the decoder's attention calls, by path."""
     kinds: dict[str, type[nn.Module]] = {} if attention is None else {"attention": Attention}
     if isinstance(attention, (AdditiveAttention, LocationAttention)):
         kinds["attention.query"] = nn.Linear
@@ -157,7 +157,7 @@ def convolution_options(convolution: nn.Conv1d | None) -> tuple[tuple[str, objec
 
 
 def cell_step(constants: DecoderConstants, given: Named) -> tuple[Tensor, ...]:
-    """The new hidden state."""
+    """Return the new hidden state after one step of the decoder's cell."""
     hidden = given["hidden"]
     feed_weight = None if given["feed"] is None else given["weight_ih"][:, -hidden.shape[-1] :]
     cell = CellLoop(Weights(given["weight_hh"], given["bias_hh"], feed_weight, None), GRU, constants.backend)
@@ -165,7 +165,7 @@ def cell_step(constants: DecoderConstants, given: Named) -> tuple[Tensor, ...]:
 
 
 def decoder_step(constants: DecoderConstants, given: Named) -> tuple[Tensor, ...]:
-    """The new hidden state and the output; then the weights and the history, where the attention has them."""
+    """Run one decoder step. Return the hidden state and the output, then any attention weights and history."""
     (hidden,) = cell_step(constants, given)
     attended: Sequence[Tensor | None] = ()
     if constants.attention is None:

@@ -17,7 +17,7 @@ from . import layers
 
 class _CellStep:
     def __init__(self, cell: Cell, kinds: tuple[Any, Any], module: Any, layer: int | None, backend: str) -> None:
-        """`kinds` is torch's (class with layers, class of one cell)."""
+        """Check that the module is one of `kinds`, torch's (class with layers, class of one cell)."""
         name = cell.name
         if not isinstance(module, kinds):
             wanted = " or ".join(f"nn.{kind.__name__}" for kind in kinds)
@@ -71,7 +71,7 @@ class _CellStep:
 
 
 def call_cell(module: nn.Module, input: Tensor, state: State) -> State:
-    """One step through the module itself."""
+    """Run one step by calling the module itself, and return the new state."""
     rows = input.flatten(0, -2)
     given = [part.flatten(0, -2) for part in state]
     if isinstance(module, nn.RNNBase):
@@ -102,18 +102,18 @@ class GRUStep(_CellStep):
         super().__init__(GRU, (nn.GRU, nn.GRUCell), gru, layer, backend)
 
     def __call__(self, input: Tensor, hidden: Tensor) -> Tensor:
-        """The new state, for `input` (..., input_size) and `hidden` (..., hidden_size)."""
+        """Return the new state, for `input` (..., input_size) and `hidden` (..., hidden_size)."""
         return self._step(input, (hidden,))[0]
 
 
 class LSTMStep(_CellStep):
-    """As `GRUStep`, for an `nn.LSTMCell` or one layer of an `nn.LSTM`. One with a `proj_size` is called."""
+    """Steps an `nn.LSTMCell` or one layer of an `nn.LSTM`, as `GRUStep` does. One with a `proj_size` is called."""
 
     def __init__(self, lstm: nn.LSTM | nn.LSTMCell, *, layer: int | None = None, backend: str = "auto") -> None:
         super().__init__(LSTM, (nn.LSTM, nn.LSTMCell), lstm, layer, backend)
 
     def __call__(self, input: Tensor, state: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
-        """The new (h, c), for `input` (..., input_size) and a `state` of two (..., hidden_size)."""
+        """Return the new (h, c), for `input` (..., input_size) and a `state` of two (..., hidden_size)."""
         if not isinstance(state, (tuple, list)) or len(state) != 2:
             got = f"{len(state)} parts" if isinstance(state, (tuple, list)) else type(state).__name__
             raise TypeError(f"state must be a pair (h, c), got {got}")
@@ -138,7 +138,7 @@ class LinearStep:
             self._loop = LinearLoop((self._weight, linear.bias), "auto", "LinearStep")
 
     def __call__(self, x: Tensor) -> Tensor:
-        """`x` is (..., in_features), and may change shape from step to step."""
+        """Apply the layer to `x` (..., in_features), which may change shape from step to step."""
         if self._loop is None:
             return self._linear(x)  # type: ignore[no-any-return]
         weight = self._weight

@@ -19,7 +19,7 @@ ENVIRONMENT_VARIABLE = "ATTN_SEQ2SEQ_BACKEND"
 TRITON_OR_EAGER = "triton or eager"
 NUMBA_OR_EAGER = "numba or eager"
 
-# A failed lookup in `os.environ` raises and catches an exception, which is a tenth of a small cell's time.
+# A failed lookup in `os.environ` raises and catches an exception, which is too slow for every step of a small cell.
 _RAW_NAME = os.environ.encodekey(ENVIRONMENT_VARIABLE)
 _RAW_ENVIRONMENT = getattr(os.environ, "_data", [_RAW_NAME])
 _CPU = torch.device("cpu")
@@ -38,7 +38,7 @@ def check_name(name: str, source: str = "backend") -> str:
 
 
 def resolve(requested: str) -> str:
-    """The environment overrides "auto"."""
+    """Return the requested backend's name, with "auto" replaced by the environment variable if that is set."""
     if requested != "auto":
         return check_name(requested)
     if not torch.compiler.is_compiling() and _RAW_NAME not in _RAW_ENVIRONMENT:
@@ -51,7 +51,7 @@ def is_named(requested: str) -> bool:
 
 
 def choose(requested: str, device: torch.device, dtype: torch.dtype, width: int = 1, features: int = 0) -> str:
-    """The backend to use: "eager", "numba", "triton", `NUMBA_OR_EAGER` or `TRITON_OR_EAGER`."""
+    """Return the backend to use: "eager", "numba", "triton", `NUMBA_OR_EAGER` or `TRITON_OR_EAGER`."""
     requested = resolve(requested)
     suits_numba = device.type == "cpu" and dtype in DTYPES
     suits_triton = dtype in DTYPES and width <= MAX_WIDTH and features <= MAX_FEATURES
@@ -74,14 +74,14 @@ def choose(requested: str, device: torch.device, dtype: torch.dtype, width: int 
 
 
 def library_of(name: str) -> str:
-    """For a name from `choose`: "eager", "numba" or "triton"."""
+    """Return "eager", "numba" or "triton" for a name from `choose`."""
     return name.removesuffix(" or eager")
 
 
 def load(
     name: str, device: torch.device, module: str, make: Callable[[Any], Any], substitute: Callable[[], Any]
 ) -> Any:
-    """`make(that module of the kernels)` for a name from `choose`, other than "eager"."""
+    """Return `make(module)` for a module of the named kernels. Under "auto", `substitute()` runs if they fail."""
     library = library_of(name)
     if name == library:
         return make(_kernels(library, module))
@@ -91,7 +91,7 @@ def load(
 
 
 def load_module(name: str, device: torch.device, module: str, substitute: Any) -> Any:
-    """`load`, for kernels that keep no state."""
+    """Return a module of kernels that keep no state, with the same fallback as `load`."""
     if name == NUMBA_OR_EAGER and has_numba():  # a swapped layer asks at every step of inference
         return _guarded_module(_kernels("numba", module), substitute)
     return load(name, device, module, lambda kernels: kernels, lambda: substitute)
@@ -103,7 +103,7 @@ def _guarded_module(kernels: Any, substitute: Any) -> Any:
 
 
 class _Guarded:
-    """The kernels' methods, until one fails, and from then on the substitute's.
+    """Calls the kernels' methods until one fails, and from then on the substitute's.
 
     A kernel compiles at its first use, which can be in the middle of a loop or of a backward pass.
     """
@@ -144,7 +144,7 @@ def _imports(name: str) -> bool:
 
 
 def obstacle(device: torch.device) -> str | None:
-    """Why this GPU cannot run the kernels, if it cannot. Warns the first time."""
+    """Return why this GPU cannot run the kernels, with a warning the first time, or None if it can."""
     if device not in _obstacles:
         try:
             _kernels("triton", "attention")

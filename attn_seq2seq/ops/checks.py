@@ -1,4 +1,4 @@
-"""Checks of any argument. Each error names the argument, what it got and what it needs."""
+"""Checks of a tensor argument's type, device and shape. Each error names the argument and what it needs."""
 
 from typing import Any
 

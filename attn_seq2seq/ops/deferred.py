@@ -26,14 +26,14 @@ from . import compat
 from .loops import Loop
 from .modes import device_type_of, in_backward, without_autocast
 
-STEPS_PER_NODE = 32
+STEPS_PER_NODE = 32  # bounds the memory that deferred factors take. Not measured against other values
 
 
 class Factors(Protocol):
-    """What the steps of one slot have left in one backward pass."""
+    """The factors that the steps of one slot have deferred in one backward pass."""
 
     def finish(self, needs: Sequence[bool]) -> Sequence[Tensor | None]:
-        """The shared tensors' gradients."""
+        """Multiply the factors out, and return the gradients of the shared tensors that `needs` marks."""
 
 
 class Handover(NamedTuple):
@@ -45,13 +45,13 @@ class Handover(NamedTuple):
 
 
 class Recorder(Protocol):
-    """What takes over the slots of a step while it is recorded."""
+    """Receives a step's factors while the step is recorded for replay."""
 
     def are_steady(self, tensors: Sequence[Tensor | None]) -> bool:
-        """Whether they will be the same at every step of a loop. If not, nothing about them can be deferred."""
+        """True if these tensors are the same at every step of a loop. Only then can their gradients be deferred."""
 
     def add_site(self, shared: Sequence[Tensor | None]) -> Callable[[Handover], None]:
-        """The function to which a new slot over these tensors hands its factors."""
+        """Register a new slot over these tensors, and return the function that receives its factors."""
 
 
 class _ThreadRecorder(threading.local):
@@ -63,7 +63,7 @@ _this_thread = _ThreadRecorder()
 
 @contextlib.contextmanager
 def handing_over(recorder: Recorder) -> Iterator[None]:
-    """Slots that are made inside hand their factors to the recorder."""
+    """Make the slots that are created in this context hand their factors to the recorder."""
     before = _this_thread.recorder
     _this_thread.recorder = recorder
     try:
@@ -73,7 +73,7 @@ def handing_over(recorder: Recorder) -> Iterator[None]:
 
 
 def hand_over_rows(steps: Sequence[Sequence[Tensor | None]], gather: Callable[[list[Any]], Factors]) -> Handover:
-    """For factors that are a tuple of rows for each call. `gather` makes them from a list of such tuples."""
+    """Make the `Handover` of factors that hold a tuple of matrices per call. `gather` rebuilds them from tuples."""
     present = tuple([tuple([part is not None for part in step]) for step in steps])
 
     def resume(stacked: Sequence[Tensor]) -> Factors:
@@ -84,13 +84,13 @@ def hand_over_rows(steps: Sequence[Sequence[Tensor | None]], gather: Callable[[l
 
 
 def collector_of(slot: Tensor | None) -> Any:
-    """The node that made a slot. None also if a compiler has cut the graph between the two: then nothing can wait."""
+    """Return the autograd node that made a slot. If a compiler has cut the graph there, None: nothing is deferred."""
     node = None if slot is None else slot.grad_fn
     return node if hasattr(node, "passes") else None
 
 
 class _Waiting:
-    """One pass's factors. The pass owns this, as a callback; on the node it would be in a cycle with the graph."""
+    """Holds one backward pass's factors. The pass owns it as a callback; on the node it would form a cycle."""
 
     def __init__(self, factors: Factors) -> None:
         self.factors: Factors | None = factors
@@ -102,7 +102,7 @@ class _Waiting:
 
 
 def factors_of(node: Any, start: Callable[..., Factors], *arguments: Any) -> Any:
-    """This pass's factors on a collector. The first step to ask gets `start(*arguments)`."""
+    """Return the factors that a slot's node has in this backward pass. `start(*arguments)` creates them."""
     if torch.compiler.is_dynamo_compiling():  # compiled autograd
         return torch.compiler.disable(factors_of)(node, start, *arguments)
     number = compat.backward_pass_number()
@@ -143,7 +143,7 @@ class Slots:
     """Hands each step a slot, or None if there is nothing to defer."""
 
     def __init__(self, shared: Sequence[Tensor | None], loop: Loop | None, read: Sequence[Tensor | None] = ()) -> None:
-        """`read` is whatever else the shared tensors' gradients are formed from, beside the factors."""
+        """Defer the gradients of `shared`, which are formed from the factors and from the tensors in `read`."""
         wanted = torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in shared)
         self._shared = shared
         self._read = read
@@ -153,7 +153,7 @@ class Slots:
         self._taken: dict[str, int] = {}
 
     def take(self, kind: str = "", counts_as: int = 1) -> Tensor | None:
-        """A slot serves `STEPS_PER_NODE` calls of each kind, or fewer if their factors should not wait so long."""
+        """Return the current slot. Each serves `STEPS_PER_NODE` calls of each kind; this call uses up `counts_as`."""
         if self._loop is None:
             return None
         taken = self._taken.get(kind, 0)
@@ -177,7 +177,10 @@ class Slots:
 
 
 class CollectFactors(torch.autograd.Function):
-    # It saves no tensors: a checkpointed step would not save them again, and a second backward pass would fail.
+    """The node that makes a slot, and in backward multiplies out the factors of the steps that took it.
+
+    It saves no tensors: a checkpointed step would not save them again, and a second backward pass would fail.
+    """
 
     @staticmethod
     def forward(ctx: Any, loop: Loop, *shared: Any) -> Tensor:
@@ -193,7 +196,7 @@ class CollectFactors(torch.autograd.Function):
 
 @torch.library.custom_op("attn_seq2seq::slot", mutates_args=())
 def _compiled_slot(shared: list[Tensor], present: list[bool]) -> Tensor:
-    """`CollectFactors` for a compiled graph. `present` says which of the shared tensors are not None."""
+    """Make a slot in a compiled graph, as `CollectFactors` does. `present` marks the shared tensors that exist."""
     return shared[0].new_empty(0)
 
 

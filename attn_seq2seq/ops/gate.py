@@ -4,8 +4,8 @@ A kernel takes addresses, so whatever torch would have checked is checked here: 
 that each tensor's storage holds its values, and that each shape is the one that the kernel assumes. Where the answer
 is no, the caller runs plain PyTorch ops, which give the right result or torch's own error.
 
-A loop asks once about what its steps share, and at each step compares a `Stamp`. What a step brings is compared with
-a `CheckedLayouts`.
+A loop asks once about what its steps share, and at each step compares a `Stamp`. A step's own tensors are compared
+with `CheckedLayouts`.
 """
 
 from collections.abc import Iterable, Sequence
@@ -24,18 +24,18 @@ _PLAIN = (Tensor, nn.Parameter)
 
 
 def is_traced() -> bool:
-    """Under torch.compile, where a kernel enters as an operator, or if `needs_plain_ops`."""
-    return compat.any_mode_is_on() and (torch.compiler.is_compiling() or _is_seen_through())
+    """True under torch.compile, where a kernel must enter as an operator, and wherever `needs_plain_ops` is."""
+    return compat.any_mode_is_on() and (torch.compiler.is_compiling() or _every_op_is_watched())
 
 
 def needs_plain_ops() -> bool:
-    """Under whatever must see through the computation: torch.func, forward-mode AD, export, and tracers."""
+    """True under anything that must see every op: torch.func, forward-mode AD, export, and tracers."""
     if not torch.compiler.is_compiling():
-        return _is_seen_through()
+        return _every_op_is_watched()
     return compat.lacks_a_name() or compat.transforms_are_active() or compat.in_forward_ad() or compat.is_exporting()
 
 
-def _is_seen_through() -> bool:
+def _every_op_is_watched() -> bool:
     if compat.MISSING:
         return compat.lacks_a_name()
     if compat.transforms_are_active() or compat.in_forward_ad() or torch.jit.is_tracing():  # type: ignore[attr-defined,no-untyped-call]
@@ -53,7 +53,7 @@ def _has_foreign_function_mode() -> bool:
 
 
 def ops_are_counted() -> bool:
-    """Under any dispatch mode, such as a FLOP counter. It would miss a matmul that a kernel did."""
+    """True under any dispatch mode, such as a FLOP counter, which would miss a matmul that a kernel did."""
     return compat.count_dispatch_modes() > 0
 
 
@@ -61,7 +61,7 @@ def ops_are_counted() -> bool:
 
 
 def admits(device: torch.device, *tensors: Any) -> bool:
-    """Whether each is None, or `is_ordinary` and on this device."""
+    """True if a kernel may read these tensors: each is None, or `is_ordinary` and on this device."""
     for tensor in tensors:
         if tensor is None:
             continue
@@ -71,19 +71,19 @@ def admits(device: torch.device, *tensors: Any) -> bool:
 
 
 def require(*arguments: Any) -> None:
-    """For an operator, which has no other route. The dispatcher has already unwrapped what it can."""
+    """Raise if a kernel cannot read a tensor. Operators call this, since they cannot fall back to plain ops."""
     for argument in arguments:
         if isinstance(argument, Tensor) and not _holds_its_values(argument):
             raise RuntimeError(f"a kernel cannot read this {type(argument).__name__}: its storage does not hold it")
 
 
 def is_ordinary(tensor: Any) -> bool:
-    """Whether it is a plain strided tensor whose values lie at its address."""
+    """True for a plain strided tensor whose values lie at its address."""
     return type(tensor) in _PLAIN and _holds_its_values(tensor)
 
 
 def _holds_its_values(tensor: Tensor) -> bool:
-    """Raises if its storage was freed or cut short, since torch's own ops may then crash too."""
+    """True if the values lie at the tensor's address. A freed or shortened storage raises: torch may crash on it."""
     try:
         storage = tensor.untyped_storage()
         address = storage.data_ptr()
@@ -104,7 +104,7 @@ def _holds_its_values(tensor: Tensor) -> bool:
 
 
 def extent_of(tensor: Tensor) -> int:
-    """The bytes from its first element to the end of its last."""
+    """Return the number of bytes from a tensor's first element to the end of its last."""
     if tensor.is_contiguous():
         return tensor.nbytes
     elements = 1
@@ -114,21 +114,22 @@ def extent_of(tensor: Tensor) -> int:
 
 
 def has_subclass(*tensors: Tensor | None) -> bool:
-    """The part of `admits` that torch.compile can trace."""
+    """True if Dynamo is tracing and a tensor is of a subclass. It can trace no other check of `admits`."""
     if not torch.compiler.is_dynamo_compiling():  # its later stages run on subclasses of their own
         return False
     return any(tensor is not None and type(tensor) not in _PLAIN for tensor in tensors)
 
 
 def is_wrapper(tensor: Any) -> bool:
-    """Whether it is of a subclass that keeps its values somewhere else, as `DTensor` does."""
+    """True for a tensor of a subclass that keeps its values somewhere else, as `DTensor` does."""
     return isinstance(tensor, Tensor) and type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
 
 
 class Stamp:
-    """It holds while these ordinary tensors are unedited and unmoved.
+    """A record of some ordinary tensors, which `holds` for as long as none is edited or moved.
 
-    A version misses `.data`, moved storage and any edit of an inference tensor. The rest notices the first two.
+    Version counters miss a replaced `.data` and a moved storage, so addresses and layouts are recorded too.
+    An edit of an inference tensor goes unnoticed.
     """
 
     def __init__(self, tensors: Iterable[Tensor]) -> None:
@@ -153,14 +154,14 @@ class Stamp:
 
 
 class CheckedLayouts:
-    """The layouts of tensors that `admits` has passed. Others that follow it pass too, at half the cost."""
+    """The layouts of tensors that `admits` has passed. Comparing with them is cheaper than `admits`."""
 
     def __init__(self, tensors: Sequence[Tensor]) -> None:
         self._guard = compat.guard_for(tensors)
         self._sizes = [(index, tensor.itemsize, extent_of(tensor)) for index, tensor in enumerate(tensors)]
 
     def covers(self, tensors: Sequence[Tensor]) -> bool:
-        """A no decides nothing."""
+        """True if the layouts match the checked ones. If not, call `admits`."""
         if len(tensors) != len(self._sizes):
             return False
         try:
@@ -183,7 +184,7 @@ def version(tensor: Tensor) -> int | None:
 
 
 def forms(tensors: Iterable[Tensor | None]) -> list[object]:
-    """What a backward kernel assumes of saved tensors. `.data` or a hook may have changed it since forward."""
+    """Return each tensor's shape and dtype, which `.data` or a hook may change between forward and backward."""
     return [None if tensor is None else (tensor.shape, tensor.dtype) for tensor in tensors]
 
 
@@ -203,7 +204,7 @@ def source_fits(source: Source) -> bool:
 
 
 def cell_fits(gate_count: int, weights: Sequence[Any], hidden_size: int) -> bool:
-    """For (weight_hh, bias_hh, weight_ih, bias_ih). A matmul checks the input's width."""
+    """True if (weight_hh, bias_hh, weight_ih, bias_ih) have a cell's shapes. A matmul checks the input's width."""
     weight_hh, bias_hh, weight_ih, bias_ih = weights
     outputs = gate_count * hidden_size
     return (
@@ -242,13 +243,13 @@ def _has_shape(tensor: Tensor | None, shape: Sequence[int]) -> bool:
 
 
 def admits_backward(device: torch.device, *tensors: Any) -> bool:
-    """Not in a pass that is traced or differentiated in its turn, nor for a gradient whose storage is not its value.
+    """True if a backward kernel may run: the pass is not itself traced or differentiated, and `admits` is true.
 
-    `is_grads_batched` gives such a gradient, as do the backward of `sgn`, of `conj` and of a sparse lookup.
+    `admits` refuses the gradients from `is_grads_batched`, and from the backward of `sgn`, `conj` or a sparse lookup.
     """
     if compat.any_mode_is_on():
         if compat.is_compiling_autograd():  # the kernel is then an operator, or runs outside the graph
             return True
-        if _is_seen_through():
+        if _every_op_is_watched():
             return False
     return not torch.is_grad_enabled() and admits(device, *tensors)

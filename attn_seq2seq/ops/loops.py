@@ -1,7 +1,7 @@
 """The one place that knows when a loop has ended, and so when the work that its steps share is stale.
 
 A loop ends when a backward pass reaches its shared tensors, since an optimiser may then edit them and leave no trace.
-It also ends when one of them is edited, moved, frozen or thawed. Work that was done under other modes is never used.
+It also ends when one of them is edited, moved, frozen or unfrozen. Work that was done under other modes is never used.
 
 The user declares a loop by making a memory or a Step, which owns a `LoopCache`. `accelerate` sees no loop, so it infers
 one from the tensors that its calls bring. Those are kept here, by thread, so that copies and replicas share nothing.
@@ -29,14 +29,14 @@ class Loop:
     on_end: Callable[[], object] | None = None
 
     def end(self, *_: object) -> None:
-        """It takes any arguments, so that it can serve as a hook or as a weak reference's callback."""
+        """End the loop. Arguments are ignored, so that this can be a hook or a weak reference's callback."""
         self.ended = True
         if self.on_end is not None:
             self.on_end()
 
 
 def pin(tensors: Sequence[Tensor | None], loop: Loop | None = None) -> list[Any]:
-    """Aliases with the same storage, version and history. A backward pass through them ends `loop`.
+    """Return aliases with the same storage, version and history. A backward pass through them ends `loop`.
 
     They keep their storage if `.data` is replaced. Unlike views, they do not hold the tensors themselves, which would
     keep a batch alive and stop `swap_tensors`; and selective checkpointing sees no op.
@@ -66,13 +66,13 @@ class _Pin(torch.autograd.Function):
 
 
 class LoopCache(Generic[Work]):
-    """The work that a loop does once on these tensors, for each set of modes.
+    """Caches what a loop computes once from some tensors, for each set of modes (`modes.current_modes`).
 
     An edit in place is an error that names the owner. With no owner, it only starts a new loop.
     """
 
     def __init__(self, owner: str | None, tensors: dict[str, Any]) -> None:
-        """The first tensor gives the device and dtype."""
+        """Watch these tensors. The first one's device and dtype decide which modes apply."""
         self._owner = owner
         self._tensors = tensors
         self._present = [tensor for tensor in tensors.values() if tensor is not None]
@@ -86,7 +86,7 @@ class LoopCache(Generic[Work]):
         return type(self), (self._owner, self._tensors)  # a copy's tensors have versions of their own
 
     def get(self, prepare: Callable[[torch.dtype | None, Loop | None], Work | None]) -> Work | None:
-        """The result of `prepare(autocast's dtype, the loop)`. None if the gate, or that, refuses the tensors."""
+        """Return the cached `prepare(autocast's dtype, the loop)`, or None if no kernel may read the tensors."""
         if self._stamp is None or not self._stamp.holds() or (self._loop.ended and not in_backward()):
             self._start_again()
             if self._stamp is None:
@@ -100,7 +100,7 @@ class LoopCache(Generic[Work]):
         return found
 
     def get_traced(self, prepare: Callable[[torch.dtype | None, Loop | None], Work]) -> Work:
-        """Nothing made under a trace may be used outside it. So only a loop that began in this graph can defer."""
+        """Do as `get`, under a trace. Nothing may outlive it, so only a loop that began in this graph is cached."""
         if not torch.compiler.is_dynamo_compiling() or self._graph != compat.graph_being_traced():
             return self.get_once(prepare)
         autocast = self._autocast()
@@ -110,7 +110,7 @@ class LoopCache(Generic[Work]):
         return self._cache[key]
 
     def get_once(self, prepare: Callable[[torch.dtype | None, Loop | None], Work]) -> Work:
-        """The work for one step, with nothing kept or deferred."""
+        """Call `prepare` for a single step, with nothing cached or deferred."""
         return prepare(self._autocast(), None)
 
     def _autocast(self) -> torch.dtype | None:
@@ -145,7 +145,7 @@ class CastLifetime:
         self._is_unused = True
 
     def has_run_out(self) -> bool:
-        """Ask once for each step. After a yes, the caller casts again."""
+        """True if the caller must cast the weights again. Call this exactly once per step."""
         was_unused = self._is_unused
         self._is_unused = False
         if compat.has_saved_tensor_hooks() or in_backward():  # a checkpointed step must run the same ops both times
@@ -162,7 +162,7 @@ _first_calls: dict[Hashable, weakref.ref[Loop]] = {}  # every layer of an MLP co
 
 
 def over_weights(kind: Callable[..., Work], weights: Sequence[Tensor | None], *settings: Hashable) -> Work:
-    """This thread's `kind(weights, *settings)`, which holds the weights. It lasts while some result is `holding` it."""
+    """Get or build this thread's `kind(weights, *settings)`. It lives while a result is `holding` it."""
     key = threading.get_ident(), kind, *settings, *map(id, weights)
     found: Work | None = _over_weights.get(key)
     if found is None:
@@ -171,6 +171,7 @@ def over_weights(kind: Callable[..., Work], weights: Sequence[Tensor | None], *s
 
 
 def holding(result: Tensor, work: object) -> Tensor:
+    """Return `result`, whose autograd node now keeps `work` alive if it is that of a Python Function."""
     node: Any = result.grad_fn
     if isinstance(node, torch.autograd.function.BackwardCFunction):
         node.work_of_its_loop = work  # type: ignore[attr-defined]
@@ -185,7 +186,7 @@ def is_in_a_loop(weight: Tensor) -> bool:
 
 
 def note_first_call(weight: Tensor, result: Tensor) -> Tensor:
-    """Gives back `result`, which torch's own code has made from the weight."""
+    """Record, for `is_in_a_loop`, that torch's own code has made `result` from the weight. Return `result`."""
     node = result.grad_fn
     if node is not None:
         key = threading.get_ident(), id(weight)
@@ -211,7 +212,7 @@ _over_batches: dict[Hashable, tuple[BatchLoop, Any]] = {}
 
 
 def kept_at(keeper: object, site: Hashable, like: Tensor) -> Any:
-    """The work that this thread keeps at this site, under the present modes. None if its loop has ended."""
+    """Return what `keep_at` stored on this thread, or None if its loop has ended or the modes have changed."""
     entry = _over_batches.get((id(keeper), site, threading.get_ident()))
     return entry[1] if entry is not None and entry[0].modes == current_modes(like) else None
 
@@ -229,14 +230,14 @@ def keep_at(
 
 
 def end_loops_of(keeper: object, on_every_thread: bool = True) -> list[Any]:
-    """End the loops that this keeper has, and give their work."""
+    """End the loops that this keeper has, and return their work."""
     keys: list[Any] = list(_over_batches)
     own = [key for key in keys if key[0] == id(keeper) and (on_every_thread or key[2] == threading.get_ident())]
     return [entry[1] for key in own if (entry := _over_batches.pop(key, None)) is not None]
 
 
 def _forget(key: Hashable, loop: weakref.ref[BatchLoop], _: object = None) -> None:
-    """A loop's backward pass may come after the next loop has begun, and must not end that one."""
+    """Drop this loop's entry, unless a later loop has replaced it: a backward pass may come that late."""
     entry = _over_batches.get(key)
     if entry is not None and entry[0] is loop():
         _over_batches.pop(key, None)

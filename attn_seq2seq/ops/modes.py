@@ -27,7 +27,7 @@ _this_thread = _ThreadModes()
 def plain_gradients(
     function: Callable[..., Sequence[Tensor | None]], inputs: Sequence[Any], upstream: Sequence[Tensor | None]
 ) -> list[Tensor | None]:
-    """Differentiate `function(*inputs)` with ops that can be differentiated or batched in their turn."""
+    """Differentiate `function(*inputs)` with ops that can themselves be differentiated or batched."""
     create_graph = torch.is_grad_enabled()
     with torch.enable_grad():
         # Aliases stop autograd here. The query may itself depend on the keys, and that path must not count twice.
@@ -50,7 +50,7 @@ def in_backward() -> bool:
 
 @contextlib.contextmanager
 def recording() -> Iterator[None]:
-    """Marks a step's rehearsal and its capture, which must take the same route. The driver knows only of the second."""
+    """Mark a step's warm-up run and its capture, which must run the same ops. CUDA reports only the capture."""
     before = _this_thread.is_recording
     _this_thread.is_recording = True
     try:
@@ -64,7 +64,7 @@ def is_recording() -> bool:
 
 
 def is_capturing(device: torch.device) -> bool:
-    """Whether work on this device is being captured, or rehearsed for that."""
+    """Whether work on this device is being captured in a CUDA graph, or warmed up for that."""
     return _this_thread.is_recording or (
         device != _CPU
         and device.type == "cuda"
@@ -74,7 +74,7 @@ def is_capturing(device: torch.device) -> bool:
 
 
 def current_modes(like: Tensor) -> tuple[object, ...]:
-    """The one record of the modes under which work on such a tensor is done. Kept work serves only the same ones."""
+    """Return the autocast, grad, inference, stream and capture state. Cached work is reused only in the same."""
     autocast = autocast_dtype(device_type_of(like)) if compat.any_autocast_is_on() else None
     is_on_a_gpu = like.is_cuda and torch.cuda.is_available()
     stream = compat.current_stream(like.get_device()) if is_on_a_gpu else None
@@ -87,12 +87,12 @@ def can_read(tensor: Tensor) -> bool:
 
 
 def device_type_of(tensor: Tensor) -> str:
-    """A tenth of the cost of `tensor.device.type`, which formats a new string."""
+    """Return `tensor.device.type`, without the cost of formatting a new string."""
     return "cpu" if tensor.is_cpu else "cuda" if tensor.is_cuda else tensor.device.type
 
 
 def autocast_dtype(device_type: str) -> torch.dtype | None:
-    if device_type in ("cpu", "cuda") and not compat.any_autocast_is_on():  # a tenth of the cost of asking by name
+    if device_type in ("cpu", "cuda") and not compat.any_autocast_is_on():  # cheaper than asking by name
         return None
     if device_type != "meta" and torch.is_autocast_enabled(device_type):
         return torch.get_autocast_dtype(device_type)
@@ -104,7 +104,7 @@ def without_autocast(device_type: str) -> contextlib.AbstractContextManager[Any]
 
 
 def autocast_region(device: torch.device) -> weakref.ref[Tensor] | None:
-    """The same object for as long as autocast keeps its own casts of weights. None if it keeps none.
+    """Return one and the same object for as long as autocast keeps its casts of weights, or None if it keeps none.
 
     Torch has no query for that. So autocast is made to cast one tiny weight, by a cheap op that it covers on every
     device. Its cache then holds the only reference to that weight, which dies when the cache is emptied.
@@ -121,10 +121,10 @@ def autocast_region(device: torch.device) -> weakref.ref[Tensor] | None:
 
 
 def sum_dtype(dtype: torch.dtype) -> torch.dtype:
-    """Sums are kept in fp32 or better."""
+    """Return the dtype in which values of this dtype are summed: fp32 or better."""
     return torch.float64 if dtype == torch.float64 else torch.float32
 
 
 def cast(tensor: Tensor | None, dtype: torch.dtype) -> Any:
-    """Cheaper than `Tensor.to` when there is nothing to do, and lets None through."""
+    """Return `tensor.to(dtype)`, more cheaply where the dtype already matches. None stays None."""
     return tensor if tensor is None or tensor.dtype == dtype else tensor.to(dtype)

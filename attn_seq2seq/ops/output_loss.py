@@ -13,11 +13,11 @@ from torch.nn import functional
 from . import gate
 from .modes import autocast_dtype, can_read, plain_gradients, sum_dtype, without_autocast
 
-_BLOCK_ROWS = 256
+_BLOCK_ROWS = 256  # tokens whose logits exist at once. No measurement of other sizes is recorded
 
 
 def output_loss(outputs: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, ignore_index: int) -> Tensor:
-    """The summed cross-entropy of `outputs (R,H) @ weight.T + bias` against `targets` (R,)."""
+    """Return the summed cross-entropy of `outputs (R,H) @ weight.T + bias` against `targets` (R,)."""
     wide = outputs.dtype == sum_dtype(outputs.dtype) and autocast_dtype(outputs.device.type) is None
     if not (
         can_read(targets) and wide and torch.is_grad_enabled() and gate.admits(targets.device, outputs, weight, bias)
@@ -30,13 +30,13 @@ def output_loss(outputs: Tensor, weight: Tensor, bias: Tensor | None, targets: T
 
 
 def summed_loss(logits: Tensor, targets: Tensor, ignore_index: int = -100) -> Tensor:
-    """In fp32 or better, since the sum soon passes what fp16 can hold."""
+    """Return the summed cross-entropy in fp32 or better, since the sum soon overflows fp16."""
     losses = functional.cross_entropy(logits, targets, ignore_index=ignore_index, reduction="none")
     return losses.sum(dtype=sum_dtype(losses.dtype))
 
 
 class BlockedLoss(torch.autograd.Function):
-    """The loss is one number, so its gradients can be formed in forward and scaled in backward."""
+    """The output layer and its loss, in blocks. The loss is a scalar, so backward only scales forward's gradients."""
 
     @staticmethod
     def forward(ctx: Any, outputs: Tensor, weight: Tensor, bias: Tensor, targets: Tensor) -> Tensor:

@@ -27,12 +27,12 @@ class BackwardRun(NamedTuple):
 
 
 class BackwardGraph:
-    """Making one rehearses the pass and captures it. The loop's steady tensors must have been loaded."""
+    """A step's backward pass, warmed up and captured. Load the loop's steady tensors before making one."""
 
     def __init__(
         self, workspace: Workspace, forward: ForwardGraph, present: Sequence[int], given: Sequence[Tensor]
     ) -> None:
-        """`given` is the gradients of the results at the places `present`, and then the stash."""
+        """Capture the pass. `given` is the gradients of the results at the indices `present`, then the stash."""
         assert forward.run.stash is not None
         layouts = map(TensorLayout.contiguous, given[:-1])
         workspace.sum_for(None)  # the rehearsal adds to the sums
@@ -60,7 +60,7 @@ class BackwardGraph:
         self._checked.add(self._kind)
 
     def copy_plan_for(self, given: Sequence[Tensor]) -> CopyPlan | None:
-        """None if a kernel may not read these gradients."""
+        """Return the plan that copies these gradients in, or None if no kernel may read them."""
         if self._checked_layouts is not None and self._checked_layouts[0].covers(given):
             return self._checked_layouts[1]
         if not gate.admits(self.plan.row.device, *given):
@@ -69,7 +69,7 @@ class BackwardGraph:
         return self._checked_layouts[1]
 
     def replay(self, copy_plan: CopyPlan, given: Sequence[Tensor], row: Tensor) -> Sequence[Tensor]:
-        """The gradients of the inputs at `places`, and then `row`, to which the step's factors are written."""
+        """Return the gradients of the inputs at `places`, and then `row`, which receives the step's factors."""
         copy_plan.run(given, self._copy_in.buffers)
         self._replay()
         return self._copy_out(row)

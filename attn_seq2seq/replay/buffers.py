@@ -65,7 +65,7 @@ class TensorLayout(NamedTuple):
 
 
 def alias(tensor: Tensor) -> Tensor:
-    """The same memory, with no history and a version counter of its own."""
+    """Return a tensor on the same memory, with no history and a version counter of its own."""
     return TensorLayout.of(tensor).at(tensor.untyped_storage(), offset_of(tensor))
 
 

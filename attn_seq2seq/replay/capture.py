@@ -118,7 +118,7 @@ class CaptureStream:
             self.driver.set_sync_debug_mode(before)
 
     def capture(self, run: Callable[[], Result], pool: object) -> tuple[torch.cuda.CUDAGraph, Result]:
-        """The graph of `run`, and what it returned. `torch.cuda.graph` would sync, and empty the allocator's cache."""
+        """Return the graph of `run`, and its result. `torch.cuda.graph` would sync and empty the allocator's cache."""
         if self.failed_graphs:
             raise UnreplayableError(f"an earlier capture on {self.device} failed, so no more are made")
         graph = self.driver.CUDAGraph()
@@ -138,7 +138,7 @@ class CaptureStream:
             raise
 
     def _leave_capture_mode(self) -> None:
-        """After a failure the generator refuses to draw until some capture has ended well (171263)."""
+        """Recover from a failed capture: the generator refuses to draw until one succeeds (pytorch#171263)."""
         graph = self.driver.CUDAGraph()
         self.failed_graphs.append(graph)
         graph.capture_begin(self.driver.graph_pool_handle(), capture_error_mode="thread_local")
@@ -158,7 +158,7 @@ def stream_of(device: torch.device) -> CaptureStream:
 
 @contextlib.contextmanager
 def _without_collection() -> Iterator[None]:
-    """A collection may destroy a graph or a Triton module, which would break the capture (161037)."""
+    """Pause the garbage collector: freeing a graph or a Triton module would break the capture (pytorch#161037)."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:
@@ -170,7 +170,7 @@ def _without_collection() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _own_cublas_workspace() -> Iterator[None]:
-    """The capture takes its workspace from its pool, where neither Inductor nor another graph's end frees it."""
+    """Make a capture take cuBLAS's workspace from its own pool, where neither Inductor nor another graph frees it."""
     compat.clear_cublas_workspaces()
     try:
         yield
@@ -201,7 +201,7 @@ _idle_pools: defaultdict[torch.device, list[GraphPool]] = defaultdict(list)
 
 
 def borrow_pool(device: torch.device, borrower: object) -> GraphPool:
-    """A pool that is used again once the borrower is gone. A new one for each short use would each keep its memory."""
+    """Return a pool that is reused once the borrower is gone. New pools for short uses would each keep memory."""
     idle = _idle_pools[device]
     with _capturing:
         pool = idle.pop() if idle else GraphPool(device)

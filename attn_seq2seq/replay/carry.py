@@ -15,7 +15,7 @@ _PLACEHOLDER = Tensor()
 
 
 def replaying(name: str, advance: Callable[[Carry], tuple[Carry, Output]]) -> Callable[[Carry], tuple[Carry, Output]]:
-    """`advance`, from a graph of its own, for one loop with no gradients. Give each call the carry of the last.
+    """Wrap `advance` to replay from its own graph, for one loop with no gradients. Pass each call the last carry.
 
     What `advance` reads beside the carry is read where it lies, so its graph cannot serve another loop.
     """
@@ -23,7 +23,7 @@ def replaying(name: str, advance: Callable[[Carry], tuple[Carry, Output]]) -> Ca
 
 
 class _FlatStep(Generic[Carry, Output]):
-    """`advance` on bare tensors, for carries that are nested as this one is."""
+    """Calls `advance` on bare tensors, for carries that are nested as this one is."""
 
     def __init__(self, advance: Callable[[Carry], tuple[Carry, Output]], carry: Carry) -> None:
         self._advance = advance

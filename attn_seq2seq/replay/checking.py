@@ -8,7 +8,8 @@ from torch import Tensor
 # Relative errors in norm. Not measured on a GPU: they leave room for other kernels and orders of summation, TF32's
 # included. A stale buffer, another dropout mask or a missing term is off by far more.
 _TOLERANCES = {torch.float64: 1e-6, torch.float32: 5e-3, torch.float16: 2e-2, torch.bfloat16: 1e-1}
-_NOISE = 1e-2  # of the largest gradient's norm, since one that is zero on paper holds only the others' rounding
+# Of the largest gradient's norm, since one that is zero on paper holds only the others' rounding. Not measured.
+_NOISE = 1e-2
 
 
 def results_agree(found: Sequence[Tensor], wanted: Sequence[Tensor], autocast: torch.dtype | None) -> bool:
@@ -21,7 +22,7 @@ def results_agree(found: Sequence[Tensor], wanted: Sequence[Tensor], autocast: t
 def gradients_agree(
     found: Sequence[Tensor | None], wanted: Sequence[Tensor | None], autocast: torch.dtype | None
 ) -> bool:
-    """A gradient that is None counts as zeros."""
+    """True if the gradients agree within the tolerance. One that is None counts as zeros."""
     present = [grad for grad in wanted if grad is not None]
     tolerance = _tolerance(present, autocast)
     floor = _NOISE * max(map(_finite_norm, present), default=0.0)

@@ -10,7 +10,7 @@ from attn_seq2seq_kernels.copying import OneByOne
 from ..ops import backends, compat
 from .buffers import TensorLayout
 
-_MAX_PLANS = 256  # for one set of buffers. A slice of a longer sequence has other strides
+_MAX_PLANS = 256  # for one set of buffers. Not measured: a slice of a longer sequence has other strides
 
 
 class CopyPlan(Protocol):
@@ -64,7 +64,7 @@ class CopyOut:
         self._plan: CopyPlan | None = None
 
     def __call__(self, *targets: Tensor) -> tuple[Tensor, ...]:
-        """The new tensors, followed by the targets."""
+        """Copy the buffers out, and return the new tensors followed by the targets."""
         if self._plan is None:
             if not self._buffers:
                 return ()

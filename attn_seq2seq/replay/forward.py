@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from .backward import BackwardGraph
 
 StepFunction = Callable[..., Sequence[Tensor]]
-_MAX_REHEARSALS = 4  # the second normally hoists nothing that is edited
+_MAX_REHEARSALS = 4  # Not measured: the second normally hoists nothing that is edited
 
 
 class ForwardRun(NamedTuple):
@@ -45,12 +45,12 @@ class ForwardRun(NamedTuple):
 
 
 def autocast_without_cache(device: torch.device, dtype: torch.dtype | None) -> torch.autocast:
-    """Autocast's cache would hide a weight's cast from a capture, and keep one that was made for a check."""
+    """Turn autocast's cache off: it would hide a weight's cast from a capture, and keep one made for a check."""
     return torch.autocast(device.type, dtype, enabled=dtype is not None, cache_enabled=False)
 
 
 class ForwardGraph:
-    """Making one rehearses the step and captures it. It does not keep `each`, which may hold a model or a batch."""
+    """A step's forward pass, warmed up and captured. It does not keep `each`, which may hold a model or a batch."""
 
     def __init__(
         self,
@@ -63,7 +63,7 @@ class ForwardGraph:
         kind: Hashable,
         family: Hashable,
     ) -> None:
-        """Graphs of one `kind` need only one check. Those of one `family` have the same code, modes and shapes."""
+        """Capture the step. Graphs of one `kind` share a check; those of one `family` share code, modes and shapes."""
         self.kind = kind
         self.family = family
         arena = self._arena = workspace.arena

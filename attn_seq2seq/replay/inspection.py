@@ -76,7 +76,7 @@ class Inspector(compat.DispatchMode):
     def __init__(
         self, device: torch.device, run: Callable[[OpCall], Any] = OpCall.run, constants: Iterable[Tensor] = ()
     ) -> None:
-        """`constants` are those of the step's forward pass, if this is its backward pass."""
+        """Inspect one pass of a step. For a backward pass, `constants` are those of its forward pass."""
         super().__init__()  # type: ignore[no-untyped-call]
         self.findings = OpFindings(constants)
         self._device = device
@@ -120,6 +120,6 @@ class Inspector(compat.DispatchMode):
             raise UnreplayableError(f"it has a sparse or complex tensor, in {call.name}")
 
     def _is_constant(self, call: OpCall, tensor: Tensor) -> bool:
-        """A host tensor's value is fixed in the graph, which is right only for a constant."""
+        """True if a host tensor is a constant, so that the graph may fix its value."""
         constants = map(storage_address, self.findings.constants)
         return call.name not in _TRANSFERS and storage_address(tensor) in constants

@@ -14,7 +14,7 @@ class ReplayLog:
         self._warned: set[str] = set()
 
     def refuse(self, trace: Hashable, reason: str) -> None:
-        """The trace runs without a graph from now on."""
+        """Record that the trace runs without a graph from now on, and why."""
         if trace not in self.refusals:
             self.refusals[trace] = reason
             self.warn(reason)

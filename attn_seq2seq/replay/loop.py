@@ -33,7 +33,7 @@ class _Route(NamedTuple):
 
 
 class ReplayLoop:
-    """Call it with each step's varying tensors. It holds the shared ones, which must not be edited meanwhile."""
+    """Replays one loop. Call it with each step's varying tensors, and do not edit the shared ones meanwhile."""
 
     def __init__(
         self, replayer: "Replayer", each: StepFunction, shared: Sequence[Tensor], trace: Hashable, may_capture: bool
@@ -135,7 +135,7 @@ class ReplayLoop:
         return loop
 
     def _first_step(self, loop: LoopTensors, layouts: Hashable, varying: Sequence[Tensor]) -> tuple[Tensor, ...]:
-        """The first of this loop with such inputs."""
+        """Run this loop's first step whose inputs have these layouts."""
         workspace = loop.workspace
         key = self._shared_key, *[_form(tensor, False) for tensor in varying]
         failure = None

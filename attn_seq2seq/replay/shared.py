@@ -44,7 +44,7 @@ class LoopTensors:
         self._check([True] * len(self.shared))
 
     def check_parameters(self) -> None:
-        """The rest were copied, so an edit does no harm while the copies last."""
+        """Raise if a tensor that the graphs read in place has changed. The rest were copied, so edits do no harm."""
         self._check(self.in_place)
 
     def _check(self, which: Sequence[bool]) -> None:

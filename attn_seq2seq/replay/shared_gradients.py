@@ -35,7 +35,7 @@ class GradientPlan:
     def find(
         workspace: Workspace, forward: ForwardGraph, handed: Handed, whole: Mapping[int, Tensor]
     ) -> "GradientPlan":
-        """`whole` is the step's gradients that are not deferred, by the place of their shared tensor."""
+        """Get or build a step's plan. `whole` has its undeferred gradients, by the index of their shared tensor."""
         factors, places = distinct_factors(handed)
         sites = forward.run.sites.sites
         key = (
@@ -69,7 +69,7 @@ class GradientPlan:
         self.read_sums = CopyOut(list(self.sums.values()), [TensorLayout.of(total) for total in self.sums.values()])
 
     def multiply_out(self, rows: Tensor) -> dict[int, Tensor]:
-        """The gradients that these rows stand for, by the place of their shared tensor."""
+        """Return the gradients that these rows of factors stand for, by the index of their shared tensor."""
         factors = [
             TensorLayout((len(rows), *shape), (self.row.nbytes // dtype.itemsize, *strides), dtype).at(
                 rows.untyped_storage(), offset
@@ -88,7 +88,7 @@ class GradientPlan:
         return self._back_to_leaves(tensors, grads) if tensors else {}
 
     def _back_to_leaves(self, tensors: list[Tensor], grads: list[Tensor]) -> dict[int, Tensor]:
-        """A site's tensors may be casts or views of the shared ones."""
+        """Backpropagate from a site's tensors, which may be casts or views, to the shared tensors."""
         wanted = {at: leaf for at, leaf in enumerate(self._leaves) if leaf.requires_grad}
         with self._stream.entered():  # where their nodes were made
             found = torch.autograd.grad(tensors, list(wanted.values()), grads, retain_graph=True, allow_unused=True)
@@ -96,7 +96,7 @@ class GradientPlan:
 
 
 def _dense_layout(grad: Tensor) -> TensorLayout:
-    """A transposed gradient's sum is transposed too, so that one launch adds to all the sums."""
+    """Return the layout of a gradient's sum: transposed if the gradient is, so that one launch adds to all sums."""
     return TensorLayout.of(grad) if grad.dim() == 2 and grad.T.is_contiguous() else TensorLayout.contiguous(grad)
 
 
@@ -119,7 +119,7 @@ class Tally:
 
 
 class ReplayFactors:
-    """A `deferred.Factors`, for the replayed steps of one slot."""
+    """The `deferred.Factors` of the replayed steps of one slot."""
 
     def __init__(self, loop: LoopTensors, most_steps: int = STEPS_PER_NODE) -> None:
         loop.check_parameters()
@@ -138,11 +138,11 @@ class ReplayFactors:
         return tally.rows[tally.count - 1]
 
     def add(self, grads: Mapping[int, Tensor]) -> None:
-        """Whole gradients, by the place of their shared tensor."""
+        """Add gradients that were not deferred, given by the index of their shared tensor."""
         _add(self._totals, grads)
 
     def totals(self) -> dict[int, Tensor]:
-        """The gradients so far, by the place of their shared tensor."""
+        """Return the gradients so far, by the index of their shared tensor."""
         workspace = self._loop.workspace
         with workspace.lock:
             while self._tallies:

@@ -22,7 +22,7 @@ class StashedTensor:
         self.layout = TensorLayout.of(tensor)
 
     def read_from(self, stash: Tensor) -> Tensor:
-        """Its value in one step's copy of the stash."""
+        """Return the tensor's value in one step's copy of the stash."""
         return self.layout.at(stash.untyped_storage(), offset_of(self.tensor))
 
 
@@ -41,7 +41,7 @@ class Stash:
         return stashed
 
     def pack(self, tensor: Tensor) -> StashedTensor:
-        """A saved-tensor hook."""
+        """Note a tensor that autograd saves, as the pack hook of `saved_tensors_hooks`."""
         stays = tensor.device != self._device or self._steady.holds([tensor])
         return StashedTensor(tensor) if stays else self.keep(tensor)
 

@@ -19,7 +19,7 @@ class SteadyTensors:
     """
 
     def __init__(self, arena: Arena, shared: Sequence[Tensor], in_place: Sequence[bool]) -> None:
-        """A shared tensor is either read in place, or copied to a buffer."""
+        """Read the shared tensors that `in_place` names where they lie, and give each other one a buffer."""
         self._arena = arena
         self._copied = [at for at, stays in enumerate(in_place) if not stays]
         self.shared = [
@@ -83,7 +83,7 @@ class SteadyTensors:
         return repr(value)  # 1, 1.0 and True would be equal
 
     def signature(self) -> Hashable:
-        """Equal for two graphs if loading a loop's tensors for one loads them for the other."""
+        """Return a value that two graphs share if loading a loop's tensors for one loads them for the other."""
         hoisted = tuple((number, buffer.data_ptr()) for number, (_, buffer) in self._hoisted.items())
         return tuple(self._addresses), tuple(self._numbers), hoisted
 

@@ -48,7 +48,7 @@ class GraphedStep:
         self._has_checked_addresses_in = -1  # the number of a backward pass
 
     def forward(self, copy_plan: CopyPlan, varying: Sequence[Tensor]) -> tuple[Tensor, ...]:
-        """The results, followed by the stash if there is one."""
+        """Replay the step, and return its results, followed by the stash if there is one."""
         graph = self.graph
         workspace = self._workspace
         with workspace.lock:
@@ -61,7 +61,7 @@ class GraphedStep:
     def backward(
         self, upstream: Sequence[Tensor | None], stash: Tensor, random_state: Any, factors: ReplayFactors
     ) -> Gradients:
-        """The varying inputs' gradients. The shared tensors' are left to `factors`."""
+        """Return the varying inputs' gradients. The shared tensors' are left to `factors`."""
         present = tuple([at for at, grad in enumerate(upstream) if grad is not None])
         given = [*[grad for grad in upstream if grad is not None], stash]
         with self._workspace.lock:
@@ -87,7 +87,7 @@ class GraphedStep:
         return grads
 
     def _backward_graph(self, present: tuple[int, ...], given: Sequence[Tensor]) -> BackwardGraph | None:
-        """None if this step must be run again on plain ops."""
+        """Get or capture the backward graph. Return None if this step must be run again on plain ops."""
         workspace = self._workspace
         if torch.is_grad_enabled() or workspace.is_closed or self.loop.trace in workspace.log.refusals:
             return None
@@ -137,7 +137,7 @@ def token_for(step: GraphedStep) -> Tensor:
 
 @compat.without_wrappers
 class ReplayedStep(torch.autograd.Function):
-    """It takes (the step's token, a copy plan), a slot and the varying inputs. Its last result is the stash."""
+    """A replayed step's autograd node. It takes (token, copy plan), a slot and the inputs; the stash comes last."""
 
     @staticmethod
     def forward(ctx: Any, first: tuple[Any, CopyPlan], slot: Tensor | None, *varying: Tensor) -> tuple[Tensor, ...]:

@@ -60,7 +60,7 @@ class Workspace:
         return captured
 
     def evict(self) -> None:
-        """Call before another loop uses the buffers. It may be on another stream, which must wait for the last."""
+        """Release the buffers for another loop. That may be on another stream, which must wait for the last."""
         self.loaded = None
         current = self.stream.driver.current_stream(self.device)
         if self._last_stream is not None and self._last_stream != current:

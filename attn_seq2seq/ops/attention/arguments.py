@@ -20,7 +20,7 @@ Lengths = Tensor | Sequence[int]
 def keys_and_values(
     keys: Tensor, values: Tensor | None, batch_first: bool, name: str = "keys", heads: bool = False
 ) -> tuple[int, int]:
-    """Returns (B, S). `heads` allows (B,H,S,K)."""
+    """Check the keys and values, and return (B, S). With `heads`, the keys may also be (B,H,S,K)."""
     axes = "B,S" if batch_first else "S,B"
     floating(name, keys)
     if heads and keys.dim() == 4:
@@ -77,7 +77,7 @@ def scale(value: Any) -> float:
 
 
 def lengths(value: Lengths | None, batch: int, source_length: int, device: torch.device) -> Tensor | None:
-    """The lengths as a contiguous int32 or int64 tensor on `device`."""
+    """Check the lengths, and return them as a contiguous int32 or int64 tensor on `device`."""
     if value is None:
         return None
     if not isinstance(value, Tensor):
@@ -107,7 +107,7 @@ def _boolean(mask: Any, device: torch.device) -> None:
 
 
 def source_mask(mask: Tensor | None, batch: int, source_length: int, device: torch.device) -> Tensor | None:
-    """The mask as contiguous (B,S)."""
+    """Check a memory's mask, and return it as contiguous (B,S)."""
     if mask is None:
         return None
     _boolean(mask, device)
@@ -116,7 +116,7 @@ def source_mask(mask: Tensor | None, batch: int, source_length: int, device: tor
 
 
 def _leading(name: str, value: Tensor, source: Source, last: tuple[str, int], batch_first: bool) -> dict[str, Any]:
-    """Check a query or weights. Gives its leading axes: without the queries' axis, and with it if it has one."""
+    """Check a query or weights. Return its leading axes: without the queries' axis, and with it if it has one."""
     floating(name, value, source.keys.device)
     axes = "B,H" if source.has_heads else "B"
     sizes = tuple(source.keys.shape[:-2])
@@ -138,7 +138,7 @@ def weights(value: Tensor, source: Source) -> None:
 
 
 def step(given: Step, source: Source, batch_first: bool) -> None:
-    """`source` is batch first already."""
+    """Check a step's query, mask and features against a source that is already batch first."""
     batch = source.keys.shape[0]
     source_length, width = source.keys.shape[-2:]
     leading = _leading("query", given.query, source, ("K", width), batch_first)
@@ -158,7 +158,7 @@ def step(given: Step, source: Source, batch_first: bool) -> None:
 
 
 def with_query_axis(given: Step, batch_first: bool) -> Step:
-    """A step of several queries per source: batch first, with features for each query."""
+    """Return a step of several queries per source as batch first, with features for each query."""
     query = given.query if batch_first else given.query.transpose(0, 1)
     features = given.features
     if features is not None and features.dim() == query.dim():
@@ -167,7 +167,7 @@ def with_query_axis(given: Step, batch_first: bool) -> Step:
 
 
 def dtypes(dtype: torch.dtype, same: dict[str, Tensor | None], same_or_fp32: dict[str, Tensor | None]) -> None:
-    """Outside autocast, the inputs have the keys' dtype; parameters and features may also be fp32."""
+    """Check, outside autocast, that the inputs have the keys' dtype. Parameters and features may also be fp32."""
     for group in (same, same_or_fp32):
         for name, value in group.items():
             if value is None or value.dtype == dtype or (group is same_or_fp32 and value.dtype == torch.float32):
@@ -176,7 +176,7 @@ def dtypes(dtype: torch.dtype, same: dict[str, Tensor | None], same_or_fp32: dic
 
 
 def index(value: Tensor | Sequence[int], batch: int) -> Tensor:
-    """Indices into the batch, or a boolean mask over it."""
+    """Check indices into the batch, or a boolean mask over it, and return them as a tensor."""
     if isinstance(value, (list, tuple, range)):
         value = torch.tensor(value, dtype=None if len(value) else torch.int64)
     if not isinstance(value, Tensor) or value.dtype not in (torch.int32, torch.int64, torch.bool):

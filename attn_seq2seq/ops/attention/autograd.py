@@ -14,7 +14,7 @@ from .factors import AttentionFactors, SharedGradients, StepPlan, differentiable
 
 
 class Gradients(NamedTuple):
-    """A step's gradients, or whether each is needed."""
+    """One entry for each input of a step: its gradient, or whether it needs one."""
 
     query: Any = None
     features: Any = None
@@ -33,7 +33,7 @@ class Bound:
         self._part = plan.options.part
 
     def run(self, given: StepFields) -> Any:
-        """(context, weights)"""
+        """Return (context, weights) for one step, through an autograd node if a backward pass may follow."""
         if not self._save:
             context, weights, _ = self.forward(given)
             return context, weights
@@ -55,7 +55,7 @@ def remember(ctx: Any, plan: StepPlan, source: Source, given: StepFields, saved:
 
 
 def step_gradients(ctx: Any, collector: Any, upstream: Upstream, need_features: bool) -> tuple[Any, Any, Any]:
-    """The gradients of the query and the features, and the factors that the rest was added to."""
+    """Return the gradients of the query and the features, and the factors that hold the shared tensors' share."""
     grad_context, grad_weights = upstream
     if grad_context is None and grad_weights is None:
         return None, None, None
@@ -69,7 +69,7 @@ def step_gradients(ctx: Any, collector: Any, upstream: Upstream, need_features: 
 
 
 def whole_gradients(ctx: Any, upstream: Upstream, needs: Gradients) -> Gradients:
-    """With nothing deferred."""
+    """Return all the gradients of one step, with nothing deferred."""
     query, features, factors = step_gradients(ctx, None, upstream, needs.features)
     if factors is None or not any(needs.shared):
         return Gradients(query, features)
@@ -79,7 +79,10 @@ def whole_gradients(ctx: Any, upstream: Upstream, needs: Gradients) -> Gradients
 
 @without_wrappers
 class AttentionStep(torch.autograd.Function):
-    """It takes (bound, given, collector), the query, the features and a slot. Every input costs host time."""
+    """A step that defers the shared tensors' gradients.
+
+    It takes (bound, given, collector) as one tuple, since each input costs host time; then query, features and slot.
+    """
 
     @staticmethod
     def forward(ctx: Any, first: tuple[Bound, StepFields, Any], *_: Any) -> tuple[Tensor | None, Tensor | None]:
@@ -97,7 +100,7 @@ class AttentionStep(torch.autograd.Function):
 
 @without_wrappers
 class WholeAttentionStep(AttentionStep):
-    """In place of a slot, it takes the tensors of `SharedGradients`."""
+    """A step that defers nothing. In place of a slot, it takes the tensors of `SharedGradients`."""
 
     @staticmethod
     def backward(ctx: Any, *upstream: Any) -> tuple[Tensor | None, ...]:

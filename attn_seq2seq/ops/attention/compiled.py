@@ -32,7 +32,7 @@ from .source import load_backend
 
 
 class _OperatorArguments(NamedTuple):
-    """What every operator's arguments start with, and the rest."""
+    """An operator's flat arguments, regrouped: those that all operators start with, and the rest."""
 
     backend: str
     options: Options
@@ -122,7 +122,7 @@ def _(*flat: Any) -> tuple[Tensor, ...]:
 
 
 class OperatorBackend:
-    """An `interface.Backend`: the named one, reached through the operators."""
+    """An `interface.Backend` that calls the named backend through the operators."""
 
     def __init__(self, name: str, source: Source, options: Options) -> None:
         self._has_weights = options.weights_dtype is not None

@@ -1,8 +1,8 @@
 """The eager backend, on torch ops. Nothing here is recorded by autograd.
 
-NaN in padding and rows with nothing kept both need extra passes. A CPU first tries without them, and looks at
-its small result: only if that is not finite does it go again, carefully. Elsewhere, looking would stall the
-stream, so `prepare` zeroes the padding once and every step is careful about the rest.
+NaN in padding and rows with nothing kept both need extra passes. A CPU first tries without them, and repeats
+the step with them only if its result is not finite. Elsewhere, reading the result would stall the stream, so
+`prepare` zeroes the padding once and every step handles empty rows.
 
 No matmul's result is edited in place, since selective checkpointing may keep it.
 """
@@ -37,12 +37,12 @@ def may_read_values(keys: Tensor) -> bool:
 
 
 def masked(scores: Tensor, keep: Tensor | None) -> Tensor:
-    """With -inf where a position is not kept. A GPU would wait for the copy of a host tensor."""
+    """Return the scores with -inf at masked positions. A GPU gets a float, since it would wait for a host tensor."""
     return scores if keep is None else torch.where(keep, scores, NEGATIVE_INFINITY if scores.is_cpu else -math.inf)
 
 
 def prepare(source: Source) -> Source:
-    """Wide, with one mask. It can happen inside a checkpointed step, so it saves no tensor for backward."""
+    """Return the source in fp32 or better, with one mask. This may be checkpointed, so it saves no tensor."""
     keep = reference.source_mask(source)
     if keep is not None and may_read_values(keep) and keep.all():
         keep = None
@@ -114,7 +114,7 @@ class Attend:
         return eager_additive.shared_gradients(self._source, self._options.score, factors)
 
     def _widen(self, step: Step) -> tuple[Step, Tensor | None]:
-        """The step with a query axis, and what it keeps."""
+        """Return the step in the keys' dtype and with a query axis, and the mask of the positions that it keeps."""
         keep = self._keep if step.keep_mask is None else reference.kept_positions(self._source, step)
         return reference.widen_step(step, self._source.keys.dtype), keep
 
@@ -172,7 +172,7 @@ class Attend:
 
     def _without_padding(self, step: Step, keep: Tensor | None) -> Source:
         if step.keep_mask is None and not may_read_values(self._source.keys):
-            return self._source  # `prepare` has seen to it
+            return self._source  # `prepare` has zeroed the padding
         return reference.without_padding(self._source, keep)
 
     def _layer(self, source: Source) -> eager_additive.HiddenLayer:
@@ -182,5 +182,5 @@ class Attend:
 
 
 def is_finite(result: Tensor) -> bool:
-    """False also for an empty result, which cannot tell."""
+    """True if the result's sum is finite. False for an empty result, which would hide a NaN in the weights."""
     return result.numel() > 0 and math.isfinite(result.sum())

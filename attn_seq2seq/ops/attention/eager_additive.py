@@ -1,7 +1,7 @@
-"""The additive score on torch ops, in blocks that stay in cache. Inputs arrive wide, with a query axis.
+"""The additive score on torch ops, in blocks that stay in cache. Inputs are fp32 or better, with a query axis.
 
-On a CPU tanh(x) is computed as 2 * sigmoid(2x) - 1, which is three times as fast. The -1 moves every score of a row
-alike, so a softmax can do without it.
+On a CPU tanh(x) is computed as 2 * sigmoid(2x) - 1, since torch's sigmoid is the faster there. The -1 moves every score
+of a row alike, so a softmax can do without it.
 """
 
 from typing import Any
@@ -14,14 +14,14 @@ from attn_seq2seq_kernels.rows import FactorParts, split_factors
 
 from ..modes import can_read
 
-_CPU_BLOCK_ELEMENTS = 1 << 18
-_GPU_BLOCK_ELEMENTS = 1 << 26
-_SMALL_QUERY = 0.05  # above this, the sigmoid's rounding is of the order of that in query + key
+_CPU_BLOCK_ELEMENTS = 1 << 18  # 1 MB in fp32, to stay in cache. No measurement of other sizes is recorded
+_GPU_BLOCK_ELEMENTS = 1 << 26  # 256 MB in fp32, to bound the memory with few launches. Not measured
+_SMALL_QUERY = 0.05  # above this, the sigmoid rounds about as much as query + key does. No measurement is recorded
 Block = tuple[slice, slice] | None  # (sources, positions); None for all, which spares small inputs the slicing
 
 
 def _cut(tensor: Tensor, block: Block) -> Tensor:
-    """Of a tensor (B,N,S,...)."""
+    """Return a block's sources and positions of a tensor (B,N,S,...)."""
     return tensor if block is None else tensor[block[0], :, block[1]]
 
 
@@ -30,7 +30,7 @@ def _cut_sources(tensor: Tensor, block: Block) -> Tensor:
 
 
 class HiddenLayer:
-    """activation(query + key + features), one block at a time. A score is `gain * vector . hidden`."""
+    """Computes activation(query + key + features), one block at a time. A score is `gain * vector . hidden`."""
 
     def __init__(self, source: Source, score: str, exact: bool = False) -> None:
         assert source.vector is not None
@@ -46,7 +46,7 @@ class HiddenLayer:
         self._budget = _CPU_BLOCK_ELEMENTS if source.keys.is_cpu else _GPU_BLOCK_ELEMENTS
 
     def _blocks(self, queries: int) -> list[Block]:
-        """Such that a block with this many queries is small."""
+        """Split the sources and positions into blocks that fit the budget with this many queries."""
         batch, _, source_length, width = self._keys.shape
         positions = max(1, self._budget // max(1, queries * width))
         if batch * source_length <= positions:
@@ -59,7 +59,7 @@ class HiddenLayer:
         ]
 
     def _compute(self, query: Tensor, features: Tensor | None, block: Block, keys: Tensor | None = None) -> Tensor:
-        """(sources, queries, positions, K), for a query (B,N,1,K) that has the gain."""
+        """Return a block's hidden layer (sources, queries, positions, K), for a query from `_with_gain`."""
         keys = _cut(self._keys, block) if keys is None else keys
         query = _cut_sources(query, block)
         total = torch.add(query, keys, alpha=self._gain, out=keys.new_empty(*query.shape[:2], *keys.shape[2:]))
@@ -71,7 +71,7 @@ class HiddenLayer:
         return getattr(total, f"{self._activation}_")()  # type: ignore[no-any-return]
 
     def _to_derivative(self, hidden: Tensor) -> Tensor:
-        """In place."""
+        """Overwrite the hidden layer with the activation's derivative."""
         if self._activation == "sigmoid":
             return hidden.addcmul_(hidden, hidden, value=-1)
         if self._activation == "tanh":
@@ -92,11 +92,11 @@ class HiddenLayer:
         return result
 
     def shift(self) -> Tensor:
-        """What `scores` leaves out."""
+        """Return the constant that `scores` leaves out when a sigmoid stands in for tanh."""
         return self._vector.sum() * ((1 - self._gain) / 2)
 
     def step_gradients(self, step: Step, grad_scores: Tensor, need_features: bool) -> tuple[Tensor, Tensor | None]:
-        """The gradients of the query and the features."""
+        """Return the gradients of the query and the features."""
         query = self._with_gain(step.query)
         grads = grad_scores.unsqueeze(-1)
         need_features = need_features and step.features is not None
@@ -129,7 +129,7 @@ class HiddenLayer:
         grad_weight = None if self._weight is None else query.new_zeros(self._weight.shape)
         together = max(1, self._budget // max(1, self._keys.numel()))  # steps
         for block in self._blocks(queries=1):
-            keys = _cut(self._keys, block).nan_to_num(0.0, 1e37, -1e37)  # padding has zero dScores, but 0 * NaN is NaN
+            keys = _cut(self._keys, block).nan_to_num(0.0, 1e37, -1e37)  # padding's gradient is 0, but 0 * NaN is NaN
             sums = keys.new_zeros(keys.shape)
             for first in range(0, query.shape[1], together):
                 steps = slice(first, first + together)
@@ -145,7 +145,7 @@ class HiddenLayer:
                 else:
                     sums.add_(derivative.mul_(own_grads).sum(1, keepdim=True))
             torch.mul(sums, self._slope, out=_cut(grad_keys, block))
-        if self._gain == 2:  # dScores sum to zero only up to rounding, which would bias every column alike
+        if self._gain == 2:  # the scores' gradients sum to zero only up to rounding, which would bias every column
             grad_vector.mul_(2).sub_(parts.grad_scores.sum(dtype=torch.float64))
         grad_feature_weight = None if grad_weight is None else (grad_weight * self._slope).T.contiguous()
         return AdditiveGradients(grad_keys.squeeze(1), grad_vector, grad_feature_weight)

@@ -26,7 +26,7 @@ from .reference import head_of_source, head_of_step, stack_heads
 
 
 def load(source: Source, options: Options) -> Backend:
-    """For a source from `eager.prepare`."""
+    """Return the eager backend for these options, on a source from `eager.prepare`."""
     if source.has_heads:
         return _PerHead(source, options)
     if options.part == "attend":
@@ -72,7 +72,7 @@ class _Sum(eager.Attend):
 
 
 class _PerHead:
-    """One head at a time: a matmul over all would copy keys that were split by `view` and `transpose`."""
+    """Runs one head at a time: a matmul over all would copy keys that were split by `view` and `transpose`."""
 
     def __init__(self, source: Source, options: Options) -> None:
         self._heads = [load(head_of_source(source, head), options) for head in range(source.keys.shape[1])]
@@ -99,7 +99,7 @@ class _PerHead:
 
 
 class EagerFallback:
-    """It takes over from the kernels, on a source that was prepared for them."""
+    """The eager backend in place of kernels that have failed, on a source that was prepared for them."""
 
     def __init__(self, source: Source, options: Options) -> None:
         self._source = source
@@ -109,7 +109,7 @@ class EagerFallback:
     def forward(self, given: StepFields) -> Results:
         step = Step(*given)
         context, weights, _ = self._eager.forward(step)
-        # Only its shape is needed: the backward step that follows is the substitute's too, and recomputes.
+        # Only its shape is needed: the backward step that follows is the fallback's too, and recomputes.
         shape = result_shapes(self._source, step.query, self._options).saved
         saved = None if shape is None else step.query.new_full(shape, math.nan, dtype=torch.float32)
         return context, weights, saved

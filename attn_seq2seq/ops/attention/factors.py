@@ -17,7 +17,7 @@ from .source import select
 
 
 class SharedGradients(NamedTuple):
-    """A gradient, or whether one is needed, for each differentiable part of a `Source`."""
+    """One entry for each differentiable part of a `Source`: the tensor, its gradient, or whether it needs one."""
 
     keys: Any = None
     values: Any = None
@@ -31,7 +31,7 @@ def differentiable(source: Source) -> SharedGradients:
 
 
 class StepPlan:
-    """What steps of one kind need in backward. It lives as long as the graph, so it holds no tensors."""
+    """The backend, options and shapes that like steps share. It lives as long as the graph, so it holds no tensors."""
 
     def __init__(self, load: Callable[..., Backend], name: str, options: Options, rows: slice | None = None) -> None:
         self._load = load
@@ -42,7 +42,7 @@ class StepPlan:
         self.step_forms: list[object] | None = None
 
     def expect(self, source: Source, given: StepFields, saved: Tensor | None) -> None:
-        """Note what forward has saved, which is alike at all of these steps."""
+        """Record the shapes and dtypes that forward has saved, for backward to check."""
         if not compat.is_compiling_autograd():
             self.source_forms = gate.forms(source)
             self.step_forms = gate.forms((*given, saved))
@@ -55,9 +55,9 @@ class StepPlan:
 
 
 class AttentionFactors:
-    """A `deferred.Factors`, and the backward steps that leave them.
+    """Runs attention's backward steps, and holds their `deferred.Factors`.
 
-    Its source is the one that the first of them got back from autograd: checked for edits, and through any hooks.
+    Its source is the one that the first step got back from autograd: checked for edits, and through any hooks.
     """
 
     def __init__(self, saved: Sequence[Any], is_for_one_step: bool = False) -> None:
@@ -73,7 +73,7 @@ class AttentionFactors:
     def add(
         self, plan: StepPlan, given: StepFields, saved: Any, upstream: Upstream, need_features: bool
     ) -> tuple[Any, Any]:
-        """Gives the query's and the features' gradients."""
+        """Run one backward step and keep its factors. Return the query's and the features' gradients."""
         tensors = [tensor for tensor in (*given, saved, *upstream) if tensor is not None]
         checked = self._checked_layouts.get(plan)  # the modes stay as they are for a whole pass
         is_as_before = checked is not None and checked.covers(tensors) and self._stamp.holds()
@@ -105,7 +105,7 @@ class AttentionFactors:
         return gate.forms(self.source) == plan.source_forms
 
     def _add_by_formula(self, plan: StepPlan, step: Step, upstream: Upstream) -> tuple[Tensor | None, Tensor | None]:
-        """For a step that the gate refuses."""
+        """Do as `add` on plain ops, for a step whose tensors no kernel may read."""
 
         def attention(query: Tensor, features: Tensor | None, *shared: Any) -> Sequence[Any]:
             source = plan.attended(self.source.replace(**SharedGradients(*shared)._asdict()))
@@ -153,7 +153,7 @@ class AttentionFactors:
         return _add(self._formed, found)
 
     def _score_gradients(self, factors: Tensor, wanted: SharedGradients) -> SharedGradients:
-        """From the factors of the scores alone, followed by those of whole steps."""
+        """Return the gradients that flow through the scores. `factors` has the "scores" steps, then the whole ones."""
         source = self.source
         row = source.factor_row
         found = SharedGradients()
@@ -177,7 +177,7 @@ class AttentionFactors:
         return found
 
     def _gather(self, steps: list[tuple[StepPlan, Tensor]]) -> Any:
-        """(..., queries of all steps, width), with zeros for the sources that a step left out. None for no steps."""
+        """Join the steps' factors, if any, as (..., queries, width), with zeros for sources that a step left out."""
         tensors = [tensor for _, tensor in steps]
         if all(plan.rows is None for plan, _ in steps):
             return join(tensors, -2) if steps else None

@@ -32,7 +32,7 @@ def attend(
     need_weights: bool = True,
     backend: str = "auto",
 ) -> tuple[Tensor, Tensor | None]:
-    """(context, weights) for one step. `AttentionMemory` documents the arguments, and is faster in a loop."""
+    """Return (context, weights) for one step. `AttentionMemory` documents the arguments, and is faster in a loop."""
     memory = AttentionMemory(
         keys, values, score=score, scale=scale, lengths=lengths, batch_first=batch_first, backend=backend
     )

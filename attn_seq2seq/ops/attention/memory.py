@@ -78,7 +78,7 @@ class AttentionMemory:
 
     @property
     def shape(self) -> tuple[int, int]:
-        """(B, S), whatever the layout."""
+        """The batch size and the source length, (B, S), whatever the layout."""
         sizes = self._source.keys.shape
         batch, source_length = (sizes[0], sizes[-2]) if self._settings.batch_first else (sizes[1], sizes[0])
         return batch if self._rows is None else self._rows[1] - self._rows[0], source_length
@@ -91,7 +91,7 @@ class AttentionMemory:
         features: Tensor | None = None,
         need_weights: bool = True,
     ) -> tuple[Tensor, Tensor | None]:
-        """One step.
+        """Attend to the memory for one decoder step.
 
         Args:
             query: (B,K), or (B,N,K) for N queries per source.
@@ -105,17 +105,17 @@ class AttentionMemory:
         return self._run((query, features, keep_mask), "attend" if need_weights else "context")  # type: ignore[no-any-return]
 
     def scores(self, query: Tensor, *, keep_mask: Tensor | None = None, features: Tensor | None = None) -> Tensor:
-        """What the softmax of `attend` would get: scaled, with the bias, -inf where masked, and in fp32 or better."""
+        """Return the input of `attend`'s softmax: scaled, with the bias, -inf where masked, and in fp32 or better."""
         _, scores = self._run((query, features, keep_mask), "scores")
         return scores  # type: ignore[no-any-return]
 
     def weighted_sum(self, weights: Tensor) -> Tensor:
-        """The context for any weights, (B,S) or (B,N,S). Positions that the memory drops add nothing."""
+        """Return the context for any weights, (B,S) or (B,N,S). Positions that the memory drops add nothing."""
         context, _ = self._run((weights, None, None), "sum")
         return context  # type: ignore[no-any-return]
 
     def _sum_of_kept(self, weights: Tensor, keep_mask: Tensor) -> Tensor:
-        """`weighted_sum`, for weights that are zero where this mask is False. Forward reads no values there.
+        """Do as `weighted_sum`, for weights that are zero where this mask is False. Forward reads no values there.
 
         Unlike the memory's own mask, this one leaves the weights their whole gradient.
         """
@@ -123,7 +123,7 @@ class AttentionMemory:
         return context  # type: ignore[no-any-return]
 
     def select(self, index: slice | Tensor | Sequence[int]) -> "AttentionMemory":
-        """The memory of some sources: a slice, which copies nothing, or indices to drop, reorder or repeat by."""
+        """Return the memory of some sources. A slice copies nothing; indices may drop, reorder or repeat sources."""
         selection = object.__new__(AttentionMemory)
         settings = self._settings
         if isinstance(index, slice):
@@ -139,7 +139,7 @@ class AttentionMemory:
         return Prepared(self._settings, self._source, autocast, loop)
 
     def _run(self, given: StepFields, asked: str) -> Any:
-        """(context, weights)"""
+        """Return (context, weights) for one step. `Prepared` lists what may be `asked`."""
         if is_traced():
             return self._loop_cache.get_traced(self._prepare).trace(Step(*given), asked, self._rows)
         prepared = self._loop_cache.get(self._prepare)
@@ -152,7 +152,7 @@ class AttentionMemory:
         return prepared.as_given(*bound.run(prepared.arrange(Step(*given), asked)))
 
     def _run_once(self, step: Step, asked: str) -> Any:
-        """A step with nothing to keep or defer: it has no loop, or the gate refuses it."""
+        """Run a step with nothing cached or deferred, since it has no loop or no kernel may read its tensors."""
         prepared = self._loop_cache.get_once(self._prepare)
         if is_traced():
             return prepared.trace(step, asked, self._rows)
@@ -162,11 +162,11 @@ class AttentionMemory:
 
 
 def take_apart(memory: AttentionMemory) -> tuple[MemorySettings, Source]:
-    """A memory that is no slice of another, as constants and tensors."""
+    """Return the constants and the tensors of a memory that is not a slice of another."""
     assert memory._rows is None
     return memory._settings, memory._source
 
 
 def put_together(settings: MemorySettings, source: Source) -> AttentionMemory:
-    """The inverse of `take_apart`, for any tensors of the same shapes and dtypes."""
+    """Rebuild a memory from the results of `take_apart`, or from other tensors of the same shapes and dtypes."""
     return object.__new__(AttentionMemory)._hold(settings, source)

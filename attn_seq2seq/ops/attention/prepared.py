@@ -33,7 +33,7 @@ Settings = MemorySettings  # the name in memories that earlier releases pickled
 
 
 class Prepared:
-    """A memory's slices share this, and so they share slots.
+    """A memory's source, prepared for one loop under one set of modes. Its slices share this, and so their slots.
 
     What is `asked` of a step is "attend", "context" for that without the weights, "scores" or "sum".
     """
@@ -80,7 +80,7 @@ class Prepared:
         return Options(settings.score, settings.scale, dtype, weights_dtype, torch.is_grad_enabled())
 
     def arrange(self, step: Step, asked: str) -> Step:
-        """A checked step, in the backends' terms."""
+        """Return a checked step laid out as the backends take it."""
         if step.query.dim() == self.single_rank or asked == "sum":
             return step
         return arguments.with_query_axis(step, self._settings.batch_first)
@@ -94,7 +94,7 @@ class Prepared:
         return choose_backend(self._settings.backend, self._source, self._dtype, query)
 
     def bound_for(self, given: StepFields, asked: str, rows: Rows) -> Bound | None:
-        """A step that is laid out as an earlier one needs no check and no plan. None if the gate refuses it."""
+        """Get or build the `Bound` for this step's layout. Return None if no kernel may read the step's tensors."""
         query, features, keep_mask = given
         tensors = [query]
         if features is not None:
@@ -119,7 +119,7 @@ class Prepared:
         )
 
     def refused(self, step: Step, asked: str, rows: Rows) -> Sequence[Any]:
-        """For tensors that no kernel may see."""
+        """Run a step that no kernel may read on plain ops. A named kernel backend raises for a wrapper subclass."""
         options = self.check(step, asked, rows)
         step = self.arrange(step, asked)
         if backends.resolve(self._settings.backend) in ("numba", "triton"):
@@ -137,7 +137,7 @@ class Prepared:
         return self.as_given(*reference.as_a_backend(attended(source, rows), step, options))
 
     def trace(self, step: Step, asked: str, rows: Rows) -> Sequence[Any]:
-        """A trace keeps what it needs of a plan. On the eager backend a compiler gets plain ops."""
+        """Run a step under a tracer, which gets our operators, or plain ops on the eager backend."""
         options = self.check(step, asked, rows)
         step = self.arrange(step, asked)
         name = "eager" if needs_plain_ops() or gate.has_subclass(*self._source, *step) else self.choose(step.query)

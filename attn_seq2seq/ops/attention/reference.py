@@ -17,7 +17,7 @@ from ..modes import cast, sum_dtype, without_autocast
 
 
 def attention(source: Source, step: Step, score: str, scale: float) -> tuple[Tensor, Tensor]:
-    """(context (B,N,V), weights (B,N,S)) for a query (B,N,K), in the dtype of the inputs."""
+    """Return (context (B,N,V), weights (B,N,S)) for a query (B,N,K), in the dtype of the inputs."""
     keep = kept_positions(source, step)
     source = without_padding(source, keep)
     step = Step(step.query, zero_padding(step.features, keep))
@@ -26,7 +26,7 @@ def attention(source: Source, step: Step, score: str, scale: float) -> tuple[Ten
 
 
 def scores(source: Source, step: Step, score: str, scale: float) -> Tensor:
-    """(B,N,S), before the bias and the masks."""
+    """Return the scores (B,N,S), before the bias and the masks."""
     if source.vector is None:
         found = torch.bmm(step.query, source.keys.mT)
     else:
@@ -45,7 +45,7 @@ def masked_softmax(found: Tensor, keep: Tensor | None) -> Tensor:
 
 
 def source_mask(source: Source) -> Tensor | None:
-    """(B,S): the lengths and the mask as one mask."""
+    """Return the source's lengths and mask as one mask (B,S)."""
     if source.lengths is None:
         return source.keep_mask
     keep = torch.arange(source.keys.shape[-2], device=source.keys.device) < source.lengths[:, None]
@@ -53,7 +53,7 @@ def source_mask(source: Source) -> Tensor | None:
 
 
 def kept_positions(source: Source, step: Step) -> Tensor | None:
-    """(B,1,S) or (B,N,S): where the lengths and both masks allow attention."""
+    """Return a mask (B,1,S) or (B,N,S) that is True where the lengths and both masks allow attention."""
     shared = source_mask(source)
     own = step.keep_mask
     if own is not None and own.dim() == 2:
@@ -64,7 +64,7 @@ def kept_positions(source: Source, step: Step) -> Tensor | None:
 
 
 def without_padding(source: Source, keep: Tensor | None) -> Source:
-    """Padding may hold NaN, which a zero weight would not remove."""
+    """Zero the source's padding. It may hold NaN, which a zero weight would not remove."""
     return source.replace(keys=zero_padding(source.keys, keep), values=zero_padding(source.values, keep))
 
 
@@ -76,7 +76,7 @@ def zero_padding(tensor: Tensor | None, keep: Tensor | None) -> Any:
 
 
 def widen_source(source: Source) -> Source:
-    """In fp32 or better."""
+    """Return the source in fp32 or better."""
     dtype = sum_dtype(source.keys.dtype)
     if source.keys.dtype == dtype and source.values is None and source.vector is None:
         return source
@@ -89,7 +89,7 @@ def widen_source(source: Source) -> Source:
 
 
 def widen_step(step: Step, dtype: torch.dtype) -> Step:
-    """In `dtype`, with a query axis."""
+    """Return the step in `dtype`, with a query axis."""
     query = cast(step.query, dtype)
     features = cast(step.features, dtype)
     if query.dim() == 2:
@@ -118,7 +118,7 @@ def stack_heads(results: Iterable[Sequence[Tensor | None]], axis: int = 1) -> li
 
 
 def _part(source: Source, step: Step, options: Options) -> tuple[Any, Any]:
-    """(context, weights or scores)"""
+    """Return (context, weights or scores) for the part of attention that the options name."""
     if options.part == "attend":
         context, weights = attention(source, step, options.score, options.scale)
         if source.bias is not None:  # a softmax ignores it, so this ties it in with a gradient of exactly zero
@@ -136,7 +136,7 @@ def _part(source: Source, step: Step, options: Options) -> tuple[Any, Any]:
 
 
 def as_a_backend(source: Source, step: Step, options: Options) -> Sequence[Any]:
-    """(context, weights) of any part, with a backend's heads, precision, ranks and dtypes."""
+    """Return (context, weights) of any part, with a backend's heads, precision, ranks and dtypes."""
     if source.has_heads:
         heads = range(source.keys.shape[1])
         return stack_heads([as_a_backend(head_of_source(source, h), head_of_step(step, h), options) for h in heads])

@@ -6,11 +6,11 @@ from torch import Tensor
 
 
 class Dot(NamedTuple):  # torch.compile traces a NamedTuple as a default argument, but not a dataclass
-    """`query . key`"""
+    """The dot-product score, `query . key`."""
 
 
 class Additive:
-    """`vector . activation(query + key + features @ feature_weight.T) + bias`
+    """The additive score, `vector . activation(query + key + features @ feature_weight.T) + bias`.
 
     Args:
         vector: (K,), or (1,K) as `nn.Linear(K, 1)` stores it.

@@ -9,7 +9,8 @@ from .. import backends, compat
 from ..modes import cast
 from . import eager, eager_variants, reference
 
-_MATMUL_QUERIES = 16  # with more dot queries per source than this, matmuls beat a program per query
+# With more dot queries per source, "auto" uses matmuls, which read the keys once. No measurement is recorded.
+_MATMUL_QUERIES = 16
 
 
 def swap_batch_and_positions(source: Source) -> Source:
@@ -18,7 +19,7 @@ def swap_batch_and_positions(source: Source) -> Source:
 
 
 def select(source: Source, index: slice | Tensor) -> Source:
-    """Some sources of a batch-first batch."""
+    """Return the indexed sources of a batch that is batch first."""
     return source.replace(
         keys=source.keys[index],
         values=None if source.values is None else source.values[index],
@@ -28,7 +29,7 @@ def select(source: Source, index: slice | Tensor) -> Source:
 
 
 def choose_backend(requested: str, source: Source, dtype: torch.dtype, query: Tensor) -> str:
-    """A name as `backends.choose` gives it."""
+    """Return the backend for this step, named as by `backends.choose`."""
     keys = source.keys
     values = source.summed
     name = backends.choose(requested, keys.device, dtype, max(keys.shape[-1], values.shape[-1]), source.feature_width)
@@ -40,7 +41,7 @@ def choose_backend(requested: str, source: Source, dtype: torch.dtype, query: Te
 
 
 def prepare(source: Source, backend: str | None, dtype: torch.dtype) -> Source:
-    """For a backend, or for the reference if None. It can happen inside a checkpointed step, so it saves nothing."""
+    """Return the source as a backend takes it, or the reference if None. It may be checkpointed, so saves nothing."""
     if source.vector is not None and source.has_heads:
         heads = source.keys.shape[1]
         weight = source.feature_weight

@@ -1,3 +1,3 @@
-"""The layers of a loop. `gru.py` and `lstm.py` are a cell each, which `step.py` runs; the rest have no gates."""
+"""The layers of a loop. `gru.py` and `lstm.py` each define a cell, which `step.py` runs."""
 
 __all__: list[str] = []

@@ -14,7 +14,7 @@ from ..modes import is_recording
 
 
 class Weights(NamedTuple):
-    """A cell's weights; or a gradient, or whether one is needed, for each."""
+    """One entry for each of a cell's parameters: the tensor itself, its gradient, or whether it needs one."""
 
     weight_hh: Any
     bias_hh: Any
@@ -26,7 +26,7 @@ DEFERRED = Weights(None, None, None, None)
 
 
 class _Blas:
-    """Stands in for the thin product once a kernel has failed."""
+    """Torch's own matmuls, which replace the `ThinProduct` once a kernel has failed."""
 
     suits = staticmethod(lambda rows, weight: False)
     row_counts = staticmethod(lambda weight: ())
@@ -36,7 +36,7 @@ class _Blas:
 
 
 def thin_kernels(backend: str, *weights: Tensor | None) -> Any:
-    """The CPU's kernels for a few rows times a large weight; None if they are not wanted. Autograd cannot see them."""
+    """Return the CPU's kernels for a few rows times a large weight, if they suit one of these weights."""
     for weight in weights:
         if weight is None or not weight.is_cpu or weight.dtype != torch.float32 or weight.numel() < LARGE_WEIGHT:
             continue
@@ -49,20 +49,20 @@ def thin_kernels(backend: str, *weights: Tensor | None) -> Any:
 
 
 def thin_row_counts(shape: Sequence[int]) -> Collection[int]:
-    """On how many rows the CPU's thin product takes a dense fp32 weight of this shape."""
+    """Return the numbers of rows at which the CPU's `ThinProduct` is used for a dense fp32 weight of this shape."""
     thin = backends.load_module(backends.NUMBA_OR_EAGER, torch.device("cpu"), "thin", _Blas)
     return thin.row_counts_for(*shape)  # type: ignore[no-any-return]
 
 
 def _is_thin(thin: Any, rows: Tensor, weight: Tensor, inner_axis: int) -> bool:
-    """For tensors that the gate has admitted."""
+    """True if the thin kernels should multiply these tensors, which have passed `gate.admits`."""
     if thin is None or gate.ops_are_counted() or not gate.product_fits(rows, weight, inner_axis):
         return False
     return thin.suits(rows, weight)  # type: ignore[no-any-return]
 
 
 def affine(thin: Any, inputs: Tensor, weight: Tensor, offset: Tensor | None) -> Any:
-    """`offset` is a bias, or has a row for each input."""
+    """Return `inputs @ weight.T + offset`, where `offset` is a bias or has a row for each input."""
     if not _is_thin(thin, inputs, weight, inner_axis=1) or (offset is not None and offset.dtype != weight.dtype):
         return compat.linear(inputs, weight, offset)
     if offset is None or (gate.linear_fits(weight, offset) and offset.is_contiguous()):
@@ -81,7 +81,7 @@ def input_gradient(thin: Any, grad: Tensor, weight: Tensor, add_to: Tensor | Non
 
 
 def project(weights: Weights, hidden: Tensor, inputs: Tensor | None, projected: Any, thin: Any = None) -> Any:
-    """What the gates get: (from the input, from the hidden state)."""
+    """Return the two inputs of a cell's gates: the affine maps of the input and of the hidden state."""
     if inputs is not None:
         projected = affine(thin, inputs, weights.weight_ih, weights.bias_ih if projected is None else projected)
     return projected, affine(thin, hidden, weights.weight_hh, weights.bias_hh)
@@ -95,7 +95,7 @@ class StepFactors(NamedTuple):
 
 
 class CellFactors(list[StepFactors]):
-    """A `deferred.Factors`. Each step may have any number of rows."""
+    """The `deferred.Factors` of a cell's weight gradients. Each step may have any number of rows."""
 
     def hand_over(self) -> Handover:
         return hand_over_rows(self, CellFactors)
@@ -110,7 +110,7 @@ class CellFactors(list[StepFactors]):
 
 
 class CopiedCellFactors(list[tuple[Tensor, Tensor, Tensor]]):
-    """As `CellFactors`, where other nodes may edit a step's hidden state and inputs while they wait.
+    """A cell's `deferred.Factors`, with copies of each step's hidden state and inputs, which other nodes may edit.
 
     The two are copied side by side, which takes one launch.
     """
@@ -133,7 +133,7 @@ class CopiedCellFactors(list[tuple[Tensor, Tensor, Tensor]]):
 
 
 def weight_gradients(collector: Any, step: StepFactors, needs: Sequence[bool]) -> Weights:
-    """All None if there is a collector to leave them to."""
+    """Return one step's weight gradients; or, given a collector, defer them to it and return None for each."""
     if collector is None:
         return CellFactors([step]).finish(needs)
     factors_of(collector, CellFactors).append(step)
@@ -141,12 +141,12 @@ def weight_gradients(collector: Any, step: StepFactors, needs: Sequence[bool]) -
 
 
 def own_copy(tensor: Tensor | None) -> Any:
-    """For a factor that is to wait, while other nodes may edit the original. In a recorded step none does."""
+    """Copy a deferred factor, since other nodes may edit the original. A step recorded for replay needs no copy."""
     return tensor if tensor is None or is_recording() else tensor.clone()
 
 
 def map_gradients(grads: list[Tensor], inputs: list[Tensor], need_weight: bool, need_bias: bool) -> tuple[Any, Any]:
-    """Of one map's weight and bias."""
+    """Return the gradients of an affine map's weight and bias, summed over the steps."""
     if not (need_weight or need_bias):
         return None, None
     grad = join(grads, 0)

@@ -15,7 +15,7 @@ from .affine import StepFactors, Weights, weight_gradients
 
 
 def define_operators(name: str, gate_count: int, load: Callable[[str, torch.device], Gates]) -> Any:
-    """The forward operator. It takes what follows `state` only to give the weights' gradients."""
+    """Register a cell's operators, and return the forward one. Its arguments after `state` only serve backward."""
 
     def kernels_for(backend: str, from_input: Tensor, from_hidden: Tensor, *states: Tensor) -> Gates:
         gate.require(from_input, from_hidden, *states)

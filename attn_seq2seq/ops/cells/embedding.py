@@ -15,7 +15,7 @@ from .affine import own_copy
 
 
 class EmbeddingFactors(list[tuple[Tensor, Tensor]]):
-    """A `deferred.Factors`: each step's (gradient of the result, tokens), as rows."""
+    """The `deferred.Factors` of a table's gradient: each step's (gradient of the result, tokens), as rows."""
 
     def __init__(self, words: int, steps: Iterable[tuple[Tensor, Tensor]] = ()) -> None:
         super().__init__(steps)
@@ -44,24 +44,24 @@ class EmbeddingNode(torch.autograd.Function):
     def backward(ctx: Any, *upstream: Any) -> tuple[Tensor | None, ...]:
         (tokens,) = ctx.saved_tensors
         (grad,) = upstream
-        waits = ctx.collector is not None and gate.admits_backward(grad.device, grad, tokens)
+        defers = ctx.collector is not None and gate.admits_backward(grad.device, grad, tokens)
         rows = (grad.to_dense() if grad.is_sparse else grad).reshape(tokens.numel(), grad.shape[-1])
         tokens = own_copy(tokens.reshape(-1))
         rows = own_copy(rows) if ctx.padding is None else rows.masked_fill((tokens == ctx.padding)[:, None], 0)
-        factors = factors_of(ctx.collector, EmbeddingFactors, ctx.words) if waits else EmbeddingFactors(ctx.words)
+        factors = factors_of(ctx.collector, EmbeddingFactors, ctx.words) if defers else EmbeddingFactors(ctx.words)
         factors.append((rows, tokens))
-        return None, None if waits else factors.finish([True])[0], None, None
+        return None, None if defers else factors.finish([True])[0], None, None
 
 
 class EmbeddingLoop:
-    """One table, for the length of one loop."""
+    """Runs the lookups of one loop in an embedding table, and defers the table's gradient."""
 
     def __init__(self, weights: Sequence[Tensor]) -> None:
         (weight,) = self.weights = weights
         self._loop_cache: LoopCache[Slots] = LoopCache(None, {"weight": weight})
 
     def step(self, tokens: Tensor, padding: int | None) -> Any:
-        """For a table that the gate has admitted. `padding` is the row that gets no gradient."""
+        """Look the tokens up in a table that has passed `gate.admits`. The row `padding` gets no gradient."""
         slots: Any = self._loop_cache.get(self._prepare)
         return EmbeddingNode.apply(tokens, *self.weights, slots.take(), padding)
 

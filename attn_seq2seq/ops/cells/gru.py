@@ -28,7 +28,7 @@ def _gates(from_input: Tensor, from_hidden: Tensor) -> tuple[Tensor, Tensor, Ten
 
 
 class _EagerGRUGates:
-    """An `interface.Gates`. Nothing here is recorded by autograd."""
+    """The GRU's `interface.Gates` on torch ops, which autograd does not record."""
 
     def forward(self, from_input: Tensor, from_hidden: Tensor, state: State) -> State:
         (hidden,) = state

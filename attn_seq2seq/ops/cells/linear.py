@@ -1,4 +1,4 @@
-"""A linear layer that a loop calls at every step, and whose weight gradient waits for the end of the loop."""
+"""A linear layer that a loop calls at every step, and whose weight gradient is deferred to the end of the loop."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -16,7 +16,7 @@ from .weights import LoopWeights
 
 
 class LinearFactors(list[tuple[Tensor, Any]]):
-    """A `deferred.Factors`: each step's (gradient of the result, input), as rows."""
+    """The `deferred.Factors` of a linear layer's gradients: each step's (gradient of the result, input), as rows."""
 
     def hand_over(self) -> Handover:
         return hand_over_rows(self, LinearFactors)
@@ -31,7 +31,7 @@ def _as_rows(tensor: Tensor) -> Tensor:
 
 
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor | None, thin: Any = None) -> None:
-    """Only what torch's own layer saves, so that the rest may be edited."""
+    """Save for backward only what torch's own layer saves, so that the caller may edit the rest."""
     rows, weight, _, slot = inputs
     need_rows, need_weight = ctx.needs_input_grad[:2]
     ctx.collector = collector_of(slot)
@@ -56,7 +56,7 @@ def _gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
 class LinearNode(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, rows: Tensor, weight: Tensor, bias: Any, slot: Any, thin: Any, shape: Any) -> Any:
-        """`shape` is the input's, unless that is `rows` itself."""
+        """Apply the layer to 2-D `rows`. `shape` is the input's shape before flattening, or None if it was 2-D."""
         _remember(ctx, (rows, weight, bias, slot), None, thin)
         result = affine(thin, rows, weight, bias)
         if shape is None:
@@ -78,14 +78,14 @@ _operator.register_autograd(_gradients, setup_context=_remember)
 
 
 class _ReadyLinear:
-    """A loop under one set of modes."""
+    """A linear layer, prepared for one loop under one set of modes."""
 
     def __init__(self, shared: LoopWeights, thin: Any) -> None:
         self.shared = shared
         self._thin = thin
 
     def step(self, inputs: Tensor) -> Any:
-        """For tensors that the gate has admitted."""
+        """Apply the layer to inputs that have passed `gate.admits`."""
         shared = self.shared
         weight, bias = shared.for_this_step()
         if shared.autocast is not None:
@@ -94,12 +94,12 @@ class _ReadyLinear:
             return affine(None if torch.is_grad_enabled() else self._thin, inputs, weight, bias)
         rows = _as_rows(inputs)  # outside the node, since it copies where torch's layer does
         slot = shared.take_slot(rows, sum(weight.shape))
-        # Also with no slot: a checkpointed step must save the same each time.
+        # The node runs even with no slot, since a checkpointed step must save the same tensors each time.
         return LinearNode.apply(rows, weight, bias, slot, self._thin, None if rows is inputs else inputs.shape)
 
 
 class LinearLoop:
-    """One layer's weights, for the length of one loop. A loop that the user has declared has an `owner`'s name."""
+    """Runs the steps of one loop over a linear layer. `owner` names the user's step object in errors, if any."""
 
     def __init__(self, weights: Sequence[Any], backend: str, owner: str | None = None) -> None:
         weight, bias = weights

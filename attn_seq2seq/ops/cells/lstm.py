@@ -1,4 +1,4 @@
-"""The LSTM: its gates' formula, and their derivative on torch ops. Its state is (hidden, memory)."""
+"""The LSTM: its gates' formula, and their derivative on torch ops. Its state is (hidden, memory), torch's (h, c)."""
 
 import torch
 from torch import Tensor
@@ -16,7 +16,7 @@ def _formula(from_input: Tensor, from_hidden: Tensor, state: State) -> State:
 
 
 def _gates(from_input: Tensor, from_hidden: Tensor, memory: Tensor) -> tuple[Tensor, ...]:
-    """The four gates, and the new memory."""
+    """Return the four activated gates, and the new cell state."""
     dtype = sum_dtype(from_hidden.dtype)
     input_gate, forget_gate, candidate, output_gate = torch.add(cast(from_input, dtype), from_hidden).chunk(4, 1)
     input_gate = input_gate.sigmoid()
@@ -27,7 +27,7 @@ def _gates(from_input: Tensor, from_hidden: Tensor, memory: Tensor) -> tuple[Ten
 
 
 class _EagerLSTMGates:
-    """An `interface.Gates`. Nothing here is recorded by autograd."""
+    """The LSTM's `interface.Gates` on torch ops, which autograd does not record."""
 
     def forward(self, from_input: Tensor, from_hidden: Tensor, state: State) -> State:
         _, memory = state

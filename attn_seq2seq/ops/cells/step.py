@@ -1,4 +1,4 @@
-"""One step of any recurrent cell, whose weight gradients wait for the end of the loop."""
+"""One step of any recurrent cell, whose weight gradients are deferred to the end of the loop."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -31,6 +31,8 @@ Formula = Callable[[Tensor, Tensor, State], State]
 
 
 class Cell(NamedTuple):
+    """A kind of recurrent cell, such as the GRU, and the ways to run its gates."""
+
     name: str  # also that of its module among the kernels
     gate_count: int
     state_size: int  # how many tensors make up its state
@@ -52,6 +54,8 @@ def _load(name: str, eager: Gates, backend: str, device: torch.device) -> Gates:
 
 
 class Kernels(NamedTuple):
+    """The code that runs one cell on one backend."""
+
     cell: Cell
     gates: Gates
     thin: Any
@@ -73,7 +77,7 @@ class Kernels(NamedTuple):
 
 
 class _Inputs(NamedTuple):
-    """The node's tensors before the state; or a gradient, or whether one is needed, for each."""
+    """One entry for each tensor that `CellStep` takes before the state: its gradient, or whether it needs one."""
 
     slot: Any
     inputs: Any
@@ -90,9 +94,9 @@ _WEIGHT_COUNT = len(Weights._fields)
 
 @compat.without_wrappers
 class CellStep(torch.autograd.Function):
-    """After the cell's kernels, it takes `_Inputs` and the state.
+    """One step of a cell as an autograd node, which takes the `Kernels`, the tensors of `_Inputs` and the state.
 
-    Before the new state it gives the two affine maps' results. Only a second derivative uses them: saved as outputs,
+    Before the new state it returns the two affine maps' results. Only a second derivative uses them: saved as outputs,
     they lead back to the inputs, so no more need be saved than torch's own cell saves.
     """
 
@@ -105,7 +109,8 @@ class CellStep(torch.autograd.Function):
         ctx.set_materialize_grads(False)
         ctx.kernels = kernels
         ctx.collector = collector_of(slot)
-        ctx.has_own_gates = inputs is not None and not compat.has_saved_tensor_hooks()  # which nobody can then change
+        # True if no caller and no hook can reach the saved gates, so that backward need not check them.
+        ctx.has_own_gates = inputs is not None and not compat.has_saved_tensor_hooks()
         ctx.save_for_backward(
             from_input,
             from_hidden,
@@ -153,7 +158,7 @@ class CellStep(torch.autograd.Function):
                     factors_of(ctx.collector, CellFactors).append(factors)
                 else:
                     factors_of(ctx.collector, CopiedCellFactors, state[0].shape[1]).add(factors)
-                grad_projected = own_copy(grad_projected)
+                grad_projected = own_copy(grad_projected)  # it is also a factor, and the next node may edit it
                 grad_weights = DEFERRED
             else:
                 grad_weights = CellFactors([factors]).finish(needs[-_WEIGHT_COUNT:])
@@ -161,7 +166,7 @@ class CellStep(torch.autograd.Function):
 
 
 def _needs(ctx: Any) -> tuple[_Inputs, bool]:
-    """Which of the inputs need a gradient, and whether the hidden state does."""
+    """Return which inputs of a `CellStep` need a gradient, and whether the hidden state does."""
     _, *wanted = ctx.needs_input_grad
     return _Inputs(*wanted[:_STATE_START]), wanted[_STATE_START]
 
@@ -186,7 +191,7 @@ def _plain_step(cell: Cell, weights: Weights, state: State, inputs: Tensor | Non
 
 
 class CellForm(NamedTuple):
-    """What a step must agree with, of weights that a kernel may see."""
+    """The device, sizes and dtypes of a cell's weights, which a step's input and state must match."""
 
     device: torch.device
     input_size: int | None
@@ -195,7 +200,7 @@ class CellForm(NamedTuple):
 
 
 def form_of(cell: Cell, weights: Weights) -> CellForm | None:
-    """None if their shapes are not the cell's."""
+    """Describe the weights, or return None if their shapes do not fit this kind of cell."""
     weight_hh, _, weight_ih, _ = weights
     if weight_hh is None or weight_hh.dim() != 2 or not gate.cell_fits(cell.gate_count, weights, weight_hh.shape[1]):
         return None
@@ -205,14 +210,14 @@ def form_of(cell: Cell, weights: Weights) -> CellForm | None:
 
 
 class ReadyCell(NamedTuple):
-    """A loop under one set of modes, whose weights the gate has admitted."""
+    """A cell whose weights have passed `gate.admits`, prepared for one loop under one set of modes."""
 
     form: CellForm
     shared: LoopWeights
     kernels: Kernels
 
     def step(self, state: State, inputs: Tensor | None, projected: Tensor | None = None) -> State:
-        """For tensors that the gate has admitted too."""
+        """Return the new state. The caller has passed these tensors through `gate.admits`."""
         form, shared, kernels = self
         weights = shared.for_this_step()
         if shared.autocast is not None:
@@ -226,7 +231,7 @@ class ReadyCell(NamedTuple):
 
 
 class CellLoop:
-    """One layer's weights, for the length of one loop. A loop that the user has declared has an `owner`'s name."""
+    """Runs the steps of one loop over a cell. `owner` names the user's step object in errors, if there is one."""
 
     def __init__(self, weights: Weights, cell: Cell, backend: str, owner: str | None = None) -> None:
         self.weights = weights
@@ -236,11 +241,11 @@ class CellLoop:
         self._loop_cache: LoopCache[Any] = LoopCache(owner, weights._asdict())
 
     def ready(self) -> ReadyCell | None:
-        """Outside any trace. None if the gate refuses the weights."""
+        """Return the prepared cell, or None if no kernel may read its weights. Do not call this under a trace."""
         return self._loop_cache.get(self._prepare)
 
     def step(self, state: State, inputs: Tensor | None, projected: Tensor | None = None) -> State:
-        """The new state, each part (..., H). The gates get `inputs @ weight_ih.T`, `projected`, or their sum."""
+        """Return the new state, each part (..., H). The gates get `inputs @ weight_ih.T`, `projected`, or their sum."""
         hidden = state[0]
         if hidden.dim() != 2:
             inputs, projected = [None if part is None else part.flatten(0, -2) for part in (inputs, projected)]

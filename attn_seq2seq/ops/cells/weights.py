@@ -12,11 +12,12 @@ from ..deferred import Slots
 from ..loops import CastLifetime, Loop, pin
 from ..modes import cast
 
-_FEW_FACTORS = 1 << 17  # elements, which may always wait
+# Under checkpointing, this many elements of factors may be deferred however small the weights are. Not measured.
+_MIN_FACTOR_BUDGET = 1 << 17
 
 
 class LoopWeights:
-    """A layer's weights, pinned, cast, and with slots for their gradients."""
+    """Holds a layer's weights for one loop: aliased by `loops.pin`, cast for autocast, and with gradient slots."""
 
     def __init__(
         self, weights: Sequence[Tensor | None], autocast: torch.dtype | None, loop: Loop | None, declared: bool
@@ -36,10 +37,10 @@ class LoopWeights:
         return self._weights
 
     def take_slot(self, rows: Tensor, factors_per_row: int) -> Tensor | None:
-        """A slot for this step. Under checkpointing, the waiting factors are capped at the weights' size."""
+        """Return this step's slot. Under checkpointing, cap the deferred factors at the weights' size."""
         if not compat.has_saved_tensor_hooks():
             return self.slots.take()
-        budget = max(_FEW_FACTORS, sum(weight.numel() for weight in self._weights if weight is not None))
+        budget = max(_MIN_FACTOR_BUDGET, sum(weight.numel() for weight in self._weights if weight is not None))
         share = len(rows) * factors_per_row / budget
         return self.slots.take(counts_as=max(1, math.ceil(deferred.STEPS_PER_NODE * share)))
 

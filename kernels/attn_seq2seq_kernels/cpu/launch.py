@@ -22,7 +22,7 @@ from torch import Tensor
 from ..interface import KernelError
 from .compiler import CompiledKernel, compile_kernel
 
-_WORK_PER_TASK = 1 << 16  # multiply-adds; with fewer, waking a thread costs more than it saves
+_WORK_PER_TASK = 1 << 16  # multiply-adds that make it worth waking a thread. No measurement is recorded
 _forked = False
 
 

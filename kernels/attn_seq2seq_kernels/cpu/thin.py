@@ -1,6 +1,6 @@
 """A few rows times a large weight matrix, which is what every step of a loop does.
 
-A BLAS first copies the weight into panels, which pays only if many rows use them. These read it once, where it lies,
+A BLAS first copies the weight into panels, a waste unless many rows use them. These read it once, where it lies,
 a *group* of its rows at a time. Each *band* of the given rows meets that group in register tiles, while the next group
 is prefetched. With very few rows that reading is all the cost, and a core reads several streams that lie far apart
 faster than one, so there a group's rows are spread over the whole weight. Rows that fill whole registers go forward
@@ -44,7 +44,7 @@ class _Range(NamedTuple):
 
     elements: int
     inputs: int  # with fewer, adding up the lanes of each result costs too much
-    rows: range  # with more, a BLAS's copy pays
+    rows: range  # with more, a BLAS's copy is worth its cost
 
 
 # MKL does one row as fast as a small weight can be read. On Intel's processors it does so for any weight, and for two

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import torch
 
+# None of these sizes has been timed on a GPU. `benchmarks/tile_sweep.py` compares the rule with its neighbours.
 BYTES_PER_ITERATION = 16 * 1024
 MAX_SPLITS = 64
 MERGE_ELEMENTS = 2048  # splits times columns, per merging program
