@@ -91,6 +91,13 @@ def test_a_copy_of_a_memory_works(backend, score, clone):
     torch.testing.assert_close(torch.autograd.grad(got[0].sum(), keys), torch.autograd.grad(wanted[0].sum(), t.keys))
 
 
+def test_a_memory_that_was_pickled_with_its_settings_under_their_old_name():
+    t = tensors("dot").leaves()
+    memory = t.memory(ours("eager"), lengths=[5, 2])
+    before, after = pickle.dumps(memory, protocol=2).split(b"\nMemorySettings\n")
+    torch.testing.assert_close(steps(pickle.loads(before + b"\nSettings\n" + after), t), steps(memory, t))
+
+
 @every_score
 def test_selective_checkpointing_that_keeps_matmul_results(backend, score, monkeypatch):
     monkeypatch.setattr(deferred, "STEPS_PER_NODE", 2)
