@@ -168,7 +168,9 @@ def _per_source(name: str, given: Any, batch: int) -> list[int]:
     return list(map(operator.index, numbers))
 
 
-def _check_end_token(step: StepFunction, end_token: int, tokens: Tensor, state: Any) -> Any:
+def _check_end_token(
+    step: StepFunction, end_token: int, tokens: Tensor, state: Any
+) -> tuple[Tensor, Any, Tensor | None]:
     results = step(tokens, state)
     size = results[0].shape[-1]
     if end_token >= size:

@@ -16,7 +16,14 @@ from . import layers
 
 
 class _CellStep:
-    def __init__(self, cell: Cell, kinds: tuple[Any, Any], module: Any, layer: int | None, backend: str) -> None:
+    def __init__(
+        self,
+        cell: Cell,
+        kinds: tuple[Any, Any],
+        module: Any,
+        layer: int | None,
+        backend: str,
+    ) -> None:
         """Check that the module is one of `kinds`, torch's (class with layers, class of one cell)."""
         name = cell.name
         if not isinstance(module, kinds):
@@ -147,4 +154,4 @@ class LinearStep:
             raise ValueError(f"x must have shape (..., {weight.shape[1]}), got {tuple(x.shape)}")
         if x.dtype != weight.dtype and autocast_dtype(x.device.type) is None:
             raise TypeError(f"x is {x.dtype}, but the layer's weights are {weight.dtype}")
-        return self._loop.step(x)  # type: ignore[no-any-return]
+        return self._loop.step(x)

@@ -5,6 +5,7 @@ import importlib
 import os
 import warnings
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -79,7 +80,7 @@ def library_of(name: str) -> str:
 
 
 def load(
-    name: str, device: torch.device, module: str, make: Callable[[Any], Any], substitute: Callable[[], Any]
+    name: str, device: torch.device, module: str, make: Callable[[ModuleType], object], substitute: Callable[[], object]
 ) -> Any:
     """Return `make(module)` for a module of the named kernels. Under "auto", `substitute()` runs if they fail."""
     library = library_of(name)
@@ -90,7 +91,7 @@ def load(
     return _Guarded(device, make(_kernels(library, module)), substitute)
 
 
-def load_module(name: str, device: torch.device, module: str, substitute: Any) -> Any:
+def load_module(name: str, device: torch.device, module: str, substitute: object) -> Any:
     """Return a module of kernels that keep no state, with the same fallback as `load`."""
     if name == NUMBA_OR_EAGER and has_numba():  # a swapped layer asks at every step of inference
         return _guarded_module(_kernels("numba", module), substitute)
@@ -98,7 +99,7 @@ def load_module(name: str, device: torch.device, module: str, substitute: Any) -
 
 
 @functools.cache
-def _guarded_module(kernels: Any, substitute: Any) -> Any:
+def _guarded_module(kernels: ModuleType, substitute: object) -> "_Guarded":
     return _Guarded(_CPU, kernels, lambda: substitute)
 
 
@@ -108,13 +109,13 @@ class _Guarded:
     A kernel compiles at its first use, which can be in the middle of a loop or of a backward pass.
     """
 
-    def __init__(self, device: torch.device, kernels: Any, substitute: Callable[[], Any]) -> None:
+    def __init__(self, device: torch.device, kernels: object, substitute: Callable[[], object]) -> None:
         self._parts = device, kernels, substitute
 
-    def __getattr__(self, name: str) -> Callable[..., Any]:
+    def __getattr__(self, name: str) -> Callable[..., object]:
         device, kernels, substitute = self._parts
 
-        def guarded(*arguments: Any) -> Any:
+        def guarded(*arguments: object) -> object:
             if not _obstacles.get(device):
                 try:
                     return getattr(kernels, name)(*arguments)
@@ -165,7 +166,7 @@ def _capability(device: torch.device) -> tuple[int, int]:
 
 
 @functools.cache
-def _kernels(name: str, module: str) -> Any:
+def _kernels(name: str, module: str) -> ModuleType:
     package, library, advice = _PACKAGES[name]
     path = f"attn_seq2seq_kernels.{package}.{module}"
     try:

@@ -101,7 +101,7 @@ class _Waiting:
         return factors
 
 
-def factors_of(node: Any, start: Callable[..., Factors], *arguments: Any) -> Any:
+def factors_of(node: Any, start: Callable[..., Factors], *arguments: object) -> Any:
     """Return the factors that a slot's node has in this backward pass. `start(*arguments)` creates them."""
     if torch.compiler.is_dynamo_compiling():  # compiled autograd
         return torch.compiler.disable(factors_of)(node, start, *arguments)
@@ -183,13 +183,13 @@ class CollectFactors(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, loop: Loop, *shared: Any) -> Tensor:
+    def forward(ctx: Any, loop: Loop, *shared: Tensor) -> Tensor:
         _open(ctx, shared[0])
         ctx.loop = loop
-        return shared[0].new_empty(0)  # type: ignore[no-any-return]
+        return shared[0].new_empty(0)
 
     @staticmethod
-    def backward(ctx: Any, *_: Any) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, *_: Tensor | None) -> tuple[Tensor | None, ...]:
         ctx.loop.end()
         return None, *_finish(ctx, ctx.needs_input_grad[1:])
 
@@ -200,12 +200,12 @@ def _compiled_slot(shared: list[Tensor], present: list[bool]) -> Tensor:
     return shared[0].new_empty(0)
 
 
-def _open_compiled(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+def _open_compiled(ctx: Any, inputs: tuple[list[Tensor], list[bool]], output: Tensor) -> None:
     _open(ctx, output)
     _, ctx.present = inputs
 
 
-def _finish_compiled(ctx: Any, _: Any) -> tuple[Any, None]:
+def _finish_compiled(ctx: Any, _: Tensor | None) -> tuple[list[Tensor | None], None]:
     needs = iter(ctx.needs_input_grad[0])
     found = _finish(ctx, [present and next(needs) for present in ctx.present])
     return list(itertools.compress(found, ctx.present)), None

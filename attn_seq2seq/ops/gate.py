@@ -60,7 +60,7 @@ def ops_are_counted() -> bool:
 # Storage.
 
 
-def admits(device: torch.device, *tensors: Any) -> bool:
+def admits(device: torch.device, *tensors: Tensor | None) -> bool:
     """True if a kernel may read these tensors: each is None, or `is_ordinary` and on this device."""
     for tensor in tensors:
         if tensor is None:
@@ -70,7 +70,7 @@ def admits(device: torch.device, *tensors: Any) -> bool:
     return True
 
 
-def require(*arguments: Any) -> None:
+def require(*arguments: object) -> None:
     """Raise if a kernel cannot read a tensor. Operators call this, since they cannot fall back to plain ops."""
     for argument in arguments:
         if isinstance(argument, Tensor) and not _holds_its_values(argument):
@@ -120,7 +120,7 @@ def has_subclass(*tensors: Tensor | None) -> bool:
     return any(tensor is not None and type(tensor) not in _PLAIN for tensor in tensors)
 
 
-def is_wrapper(tensor: Any) -> bool:
+def is_wrapper(tensor: object) -> bool:
     """True for a tensor of a subclass that keeps its values somewhere else, as `DTensor` does."""
     return isinstance(tensor, Tensor) and type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
 
@@ -242,7 +242,7 @@ def _has_shape(tensor: Tensor | None, shape: Sequence[int]) -> bool:
 # Backward.
 
 
-def admits_backward(device: torch.device, *tensors: Any) -> bool:
+def admits_backward(device: torch.device, *tensors: Tensor | None) -> bool:
     """True if a backward kernel may run: the pass is not itself traced or differentiated, and `admits` is true.
 
     `admits` refuses the gradients from `is_grads_batched`, and from the backward of `sgn`, `conj` or a sparse lookup.

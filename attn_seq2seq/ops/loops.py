@@ -47,7 +47,7 @@ def pin(tensors: Sequence[Tensor | None], loop: Loop | None = None) -> list[Any]
 @compat.without_wrappers
 class _Pin(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, loop: Loop | None, *tensors: Any) -> tuple[Tensor | None, ...]:
+    def forward(ctx: Any, loop: Loop | None, *tensors: Tensor | None) -> tuple[Tensor | None, ...]:
         ctx.set_materialize_grads(False)
         ctx.loop = loop
         aliases = tuple([None if tensor is None else tensor.detach() for tensor in tensors])
@@ -56,7 +56,7 @@ class _Pin(torch.autograd.Function):
         return aliases
 
     @staticmethod
-    def backward(ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         if ctx.loop is not None:
             ctx.loop.end()
         return None, *grads
@@ -71,7 +71,7 @@ class LoopCache(Generic[Work]):
     An edit in place is an error that names the owner. With no owner, it only starts a new loop.
     """
 
-    def __init__(self, owner: str | None, tensors: dict[str, Any]) -> None:
+    def __init__(self, owner: str | None, tensors: dict[str, Tensor | None]) -> None:
         """Watch these tensors. The first one's device and dtype decide which modes apply."""
         self._owner = owner
         self._tensors = tensors
@@ -82,7 +82,7 @@ class LoopCache(Generic[Work]):
         self._graph = compat.graph_being_traced() if torch.compiler.is_dynamo_compiling() else None
         self._versions = None if owner is None or torch.compiler.is_compiling() else self._read_versions()
 
-    def __reduce__(self) -> tuple[type[Self], tuple[Any, ...]]:
+    def __reduce__(self) -> tuple[type[Self], tuple[object, ...]]:
         return type(self), (self._owner, self._tensors)  # a copy's tensors have versions of their own
 
     def get(self, prepare: Callable[[torch.dtype | None, Loop | None], Work | None]) -> Work | None:
@@ -172,9 +172,9 @@ def over_weights(kind: Callable[..., Work], weights: Sequence[Tensor | None], *s
 
 def holding(result: Tensor, work: object) -> Tensor:
     """Return `result`, whose autograd node now keeps `work` alive if it is that of a Python Function."""
-    node: Any = result.grad_fn
+    node = result.grad_fn
     if isinstance(node, torch.autograd.function.BackwardCFunction):
-        node.work_of_its_loop = work  # type: ignore[attr-defined]
+        node.work_of_its_loop = work
     return result
 
 

@@ -25,7 +25,7 @@ _this_thread = _ThreadModes()
 
 
 def plain_gradients(
-    function: Callable[..., Sequence[Tensor | None]], inputs: Sequence[Any], upstream: Sequence[Tensor | None]
+    function: Callable[..., Sequence[Tensor | None]], inputs: Sequence[Tensor | None], upstream: Sequence[Tensor | None]
 ) -> list[Tensor | None]:
     """Differentiate `function(*inputs)` with ops that can themselves be differentiated or batched."""
     create_graph = torch.is_grad_enabled()
@@ -99,7 +99,7 @@ def autocast_dtype(device_type: str) -> torch.dtype | None:
     return None
 
 
-def without_autocast(device_type: str) -> contextlib.AbstractContextManager[Any]:
+def without_autocast(device_type: str) -> contextlib.AbstractContextManager[object]:
     return _NO_CHANGE if autocast_dtype(device_type) is None else torch.autocast(device_type, enabled=False)
 
 

@@ -59,7 +59,7 @@ class BlockedLoss(torch.autograd.Function):
         return loss
 
     @staticmethod
-    def backward(ctx: Any, *upstream: Any) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
         outputs, weight, bias, targets, *grads = ctx.saved_tensors
         if not gate.admits_backward(outputs.device, *upstream):
             with without_autocast("cpu"):

@@ -59,7 +59,11 @@ class GraphedStep:
             return graph.copy_out()
 
     def backward(
-        self, upstream: Sequence[Tensor | None], stash: Tensor, random_state: Any, factors: ReplayFactors
+        self,
+        upstream: Sequence[Tensor | None],
+        stash: Tensor,
+        random_state: torch.Generator | None,
+        factors: ReplayFactors,
     ) -> Gradients:
         """Return the varying inputs' gradients. The shared tensors' are left to `factors`."""
         present = tuple([at for at, grad in enumerate(upstream) if grad is not None])
@@ -154,7 +158,7 @@ class ReplayedStep(torch.autograd.Function):
         return results
 
     @staticmethod
-    def backward(ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         *upstream, grad_stash = grads
         if all(grad is None for grad in grads):
             return (None,) * len(ctx.needs_input_grad)

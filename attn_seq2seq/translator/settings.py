@@ -9,7 +9,7 @@ from .vocabulary import UNITS
 _TOKENS = ("auto", *UNITS)
 
 
-def _setting(default: Any, help: str, choices: tuple[str, ...] | None = None) -> Any:
+def _setting(default: object, help: str, choices: tuple[str, ...] | None = None) -> Any:
     return field(default=default, metadata={"help": help, "choices": choices})
 
 

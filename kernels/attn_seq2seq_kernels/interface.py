@@ -1,5 +1,6 @@
 """What every backend takes and gives."""
 
+from collections.abc import Collection
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -87,9 +88,9 @@ StepGradients = tuple[Tensor, Tensor | None, Tensor]  # the query's, the feature
 
 
 class ResultShapes(NamedTuple):
-    context: Any
-    weights: Any
-    saved: Any
+    context: tuple[int, ...] | None
+    weights: tuple[int, ...] | None
+    saved: tuple[int, ...] | None
 
 
 class AdditiveGradients(NamedTuple):
@@ -143,7 +144,9 @@ class Backend(Protocol):
 
     def forward(self, given: StepFields) -> Results: ...
 
-    def backward(self, given: StepFields, saved: Any, upstream: Upstream, need_features: bool) -> StepGradients: ...
+    def backward(
+        self, given: StepFields, saved: Tensor | None, upstream: Upstream, need_features: bool
+    ) -> StepGradients: ...
 
     def additive_gradients(self, factors: Tensor) -> AdditiveGradients:
         """From the factors (B, steps, width), or (B, H, steps, width), of many steps."""
@@ -156,6 +159,20 @@ class GateGradients(NamedTuple):
     from_input: Tensor
     from_hidden: Tensor
     state: tuple[Any, ...]  # through the gates alone; None for a part that they do not read
+
+
+class ThinProduct(Protocol):
+    """Multiplies a few rows by a large weight, unseen by autograd."""
+
+    def suits(self, rows: Tensor, weight: Tensor) -> bool: ...
+
+    def row_counts(self, weight: Tensor) -> Collection[int]: ...
+
+    def row_counts_for(self, outputs: int, inputs: int) -> Collection[int]: ...
+
+    def forward(self, inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor: ...
+
+    def backward(self, grad: Tensor, weight: Tensor) -> Tensor: ...
 
 
 class Gates(Protocol):

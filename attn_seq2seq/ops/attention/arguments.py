@@ -3,7 +3,6 @@
 import math
 import numbers
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -44,7 +43,7 @@ def keys_and_values(
     return (keys.shape[0], keys.shape[-2]) if batch_first else (keys.shape[1], keys.shape[0])
 
 
-def score(value: Any, keys: Tensor) -> None:
+def score(value: object, keys: Tensor) -> None:
     if isinstance(value, Dot):
         return
     if not isinstance(value, Additive):
@@ -68,7 +67,7 @@ def score(value: Any, keys: Tensor) -> None:
             raise ValueError(f"feature_weight must have shape (K,F) with K = {width}{per_head}, got {got}")
 
 
-def scale(value: Any) -> float:
+def scale(value: object) -> float:
     if not isinstance(value, (float, int, numbers.Real, torch.SymFloat)):
         raise TypeError(f"scale must be a number, got {type(value).__name__}; to learn one, multiply the query by it")
     if not torch.compiler.is_compiling() and not math.isfinite(value):
@@ -100,7 +99,7 @@ def lengths(value: Lengths | None, batch: int, source_length: int, device: torch
     return (value if value.dtype in (torch.int32, torch.int64) else value.long()).contiguous()
 
 
-def _boolean(mask: Any, device: torch.device) -> None:
+def _boolean(mask: Tensor, device: torch.device) -> None:
     tensor("keep_mask", mask, device)
     if mask.dtype != torch.bool:
         raise TypeError(f"keep_mask must be torch.bool, True where attention is allowed; got {mask.dtype}")
@@ -115,7 +114,9 @@ def source_mask(mask: Tensor | None, batch: int, source_length: int, device: tor
     return (mask if mask.dim() == 2 else mask.squeeze(1)).contiguous()
 
 
-def _leading(name: str, value: Tensor, source: Source, last: tuple[str, int], batch_first: bool) -> dict[str, Any]:
+def _leading(
+    name: str, value: Tensor, source: Source, last: tuple[str, int], batch_first: bool
+) -> dict[str, tuple[int, ...]]:
     """Check a query or weights. Return its leading axes: without the queries' axis, and with it if it has one."""
     floating(name, value, source.keys.device)
     axes = "B,H" if source.has_heads else "B"

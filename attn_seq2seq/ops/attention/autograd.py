@@ -54,7 +54,9 @@ def remember(ctx: Any, plan: StepPlan, source: Source, given: StepFields, saved:
     ctx.save_for_backward(saved, *given, *source)
 
 
-def step_gradients(ctx: Any, collector: Any, upstream: Upstream, need_features: bool) -> tuple[Any, Any, Any]:
+def step_gradients(
+    ctx: Any, collector: object, upstream: Upstream, need_features: bool
+) -> tuple[Tensor | None, Tensor | None, AttentionFactors | None]:
     """Return the gradients of the query and the features, and the factors that hold the shared tensors' share."""
     grad_context, grad_weights = upstream
     if grad_context is None and grad_weights is None:
@@ -85,7 +87,9 @@ class AttentionStep(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, first: tuple[Bound, StepFields, Any], *_: Any) -> tuple[Tensor | None, Tensor | None]:
+    def forward(
+        ctx: Any, first: tuple[Bound, StepFields, object], *_: Tensor | None
+    ) -> tuple[Tensor | None, Tensor | None]:
         bound, given, ctx.collector = first
         context, weights, saved = bound.forward(given)
         remember(ctx, bound.plan, bound.source, given, saved)

@@ -67,7 +67,7 @@ def _unpack(flat: tuple[Any, ...]) -> _OperatorArguments:
     return _OperatorArguments(flat[0], options, source, flat[_SOURCE_END:])
 
 
-def _filled(results: tuple[Any, ...]) -> tuple[Tensor, ...]:
+def _filled(results: tuple[Tensor | None, ...]) -> tuple[Tensor, ...]:
     like = next(result for result in results if result is not None)
     return tuple(like.new_empty(0, dtype=torch.float32) if result is None else result for result in results)
 
@@ -134,7 +134,9 @@ class OperatorBackend:
         context, weights, saved = attend(*self._leading, *given, slot)
         return None if self._part == "scores" else context, weights if self._has_weights else None, saved
 
-    def backward(self, given: StepFields, saved: Any, upstream: Upstream, need_features: bool) -> StepGradients:
+    def backward(
+        self, given: StepFields, saved: Tensor | None, upstream: Upstream, need_features: bool
+    ) -> StepGradients:
         query, features, factors = attend_backward(*self._leading, *given, saved, *upstream, bool(need_features))
         return query, features if need_features else None, factors
 
@@ -153,7 +155,9 @@ def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, T
     ctx.collector = collector_of(slot)
 
 
-def _gradients(ctx: Any, grad_context: Tensor | None, grad_weights: Tensor | None, _: Any) -> tuple[Any, ...]:
+def _gradients(
+    ctx: Any, grad_context: Tensor | None, grad_weights: Tensor | None, _saved: Tensor | None
+) -> tuple[Tensor | None, ...]:
     needs = dict(zip(_ATTEND_ARGUMENTS, ctx.needs_input_grad, strict=True))
     options = ctx.plan.options
     grad_weights = None if options.weights_dtype is None else grad_weights

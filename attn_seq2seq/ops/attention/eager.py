@@ -8,7 +8,6 @@ No matmul's result is edited in place, since selective checkpointing may keep it
 """
 
 import math
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -52,7 +51,7 @@ def prepare(source: Source) -> Source:
     return source.replace(keys=_zeroed(source.keys, keep), values=_zeroed(source.values, keep))
 
 
-def _zeroed(tensor: Tensor | None, keep: Tensor) -> Any:
+def _zeroed(tensor: Tensor | None, keep: Tensor) -> Tensor | None:
     if tensor is None:
         return None
     padding = ~keep[..., None] if tensor.dim() == 3 else ~keep[:, None, :, None]
@@ -92,7 +91,9 @@ class Attend:
         weights = cast(weights.squeeze(1) if single else weights, options.weights_dtype)
         return context, weights.clone() if options.save else weights, saved
 
-    def backward(self, given: StepFields, saved: Any, upstream: Upstream, need_features: bool) -> StepGradients:
+    def backward(
+        self, given: StepFields, saved: Tensor | None, upstream: Upstream, need_features: bool
+    ) -> StepGradients:
         step = Step(*given)
         single = step.query.dim() == 2
         step, keep = self._widen(step)
@@ -139,7 +140,7 @@ class Attend:
         return scores if self._options.scale == 1 else scores * self._options.scale
 
     def _backward(
-        self, step: Step, keep: Tensor | None, saved: Any, upstream: Upstream, need_features: bool
+        self, step: Step, keep: Tensor | None, saved: Tensor | None, upstream: Upstream, need_features: bool
     ) -> StepGradients:
         source = self._source
         weights = step.query.new_zeros(*step.query.shape[:2], source.keys.shape[1]) if saved is None else saved
@@ -165,7 +166,9 @@ class Attend:
                 return grad_query, grad_features, factors
         return attempt(self._without_padding(step, keep))
 
-    def _grad_scores(self, source: Source, weights: Tensor, grad_context: Tensor, grad_weights: Any) -> Tensor:
+    def _grad_scores(
+        self, source: Source, weights: Tensor, grad_context: Tensor, grad_weights: Tensor | None
+    ) -> Tensor:
         total = torch.bmm(grad_context, source.summed.mT)
         total = total if grad_weights is None else total + grad_weights
         return compat.softmax_backward(total, weights, -1, weights.dtype)  # type: ignore[no-any-return]

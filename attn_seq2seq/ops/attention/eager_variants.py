@@ -60,7 +60,7 @@ class _Sum(eager.Attend):
         return context, None, None
 
     def _backward(
-        self, step: Step, keep: Tensor | None, saved: Any, upstream: Any, need_features: bool
+        self, step: Step, keep: Tensor | None, saved: Tensor | None, upstream: Any, need_features: bool
     ) -> StepGradients:
         weights = step.weights
         grad_context, _ = upstream
@@ -83,7 +83,9 @@ class _PerHead:
         context, weights, saved = stack_heads(found)
         return context, weights, saved
 
-    def backward(self, given: StepFields, saved: Any, upstream: Upstream, need_features: bool) -> StepGradients:
+    def backward(
+        self, given: StepFields, saved: Tensor | None, upstream: Upstream, need_features: bool
+    ) -> StepGradients:
         step = Step(*given)
         found = []
         for head, own in enumerate(self._heads):
@@ -114,7 +116,9 @@ class EagerFallback:
         saved = None if shape is None else step.query.new_full(shape, math.nan, dtype=torch.float32)
         return context, weights, saved
 
-    def backward(self, given: StepFields, saved: Any, upstream: Upstream, need_features: bool) -> StepGradients:
+    def backward(
+        self, given: StepFields, saved: Tensor | None, upstream: Upstream, need_features: bool
+    ) -> StepGradients:
         step = Step(*given)
         _, _, recomputed = self._eager.forward(step)
         query, features, factors = self._eager.backward(step, recomputed, upstream, need_features)

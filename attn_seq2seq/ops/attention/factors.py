@@ -71,8 +71,8 @@ class AttentionFactors:
         self._formed = SharedGradients()  # the sum of what `_add_by_formula` has found
 
     def add(
-        self, plan: StepPlan, given: StepFields, saved: Any, upstream: Upstream, need_features: bool
-    ) -> tuple[Any, Any]:
+        self, plan: StepPlan, given: StepFields, saved: Tensor | None, upstream: Upstream, need_features: bool
+    ) -> tuple[Tensor | None, Tensor | None]:
         """Run one backward step and keep its factors. Return the query's and the features' gradients."""
         tensors = [tensor for tensor in (*given, saved, *upstream) if tensor is not None]
         checked = self._checked_layouts.get(plan)  # the modes stay as they are for a whole pass
@@ -86,7 +86,7 @@ class AttentionFactors:
         self._steps[plan.options.part].append((plan, factors))
         return grad_query, grad_features
 
-    def _admits_step(self, plan: StepPlan, saved: Sequence[Any], tensors: Sequence[Tensor]) -> bool:
+    def _admits_step(self, plan: StepPlan, saved: Sequence[Tensor | None], tensors: Sequence[Tensor]) -> bool:
         if not gate.admits_backward(self._device, *tensors) or gate.forms(saved) != plan.step_forms:
             return False
         if not self._admits_source(plan):
@@ -188,7 +188,7 @@ class AttentionFactors:
         return factors
 
 
-def _add(left: Sequence[Any], right: Sequence[Any]) -> SharedGradients:
+def _add(left: Sequence[Tensor | None], right: Sequence[Tensor | None]) -> SharedGradients:
     return SharedGradients(*[b if a is None else a if b is None else a + b for a, b in zip(left, right, strict=True)])
 
 

@@ -1,7 +1,7 @@
 """A memory under one set of modes: where a step is checked and planned, the first time that its layout is seen."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -85,7 +85,7 @@ class Prepared:
             return step
         return arguments.with_query_axis(step, self._settings.batch_first)
 
-    def as_given(self, context: Tensor | None, weights: Tensor | None) -> tuple[Any, Any]:
+    def as_given(self, context: Tensor | None, weights: Tensor | None) -> tuple[Tensor | None, Tensor | None]:
         if not self._settings.batch_first and context is not None and context.dim() == 3:
             context = context.transpose(0, 1)
         return context, weights
@@ -118,7 +118,7 @@ class Prepared:
             StepPlan(load_backend, name, options, None if rows is None else slice(*rows)), *self.for_backend(name)
         )
 
-    def refused(self, step: Step, asked: str, rows: Rows) -> Sequence[Any]:
+    def refused(self, step: Step, asked: str, rows: Rows) -> Sequence[Tensor | None]:
         """Run a step that no kernel may read on plain ops. A named kernel backend raises for a wrapper subclass."""
         options = self.check(step, asked, rows)
         step = self.arrange(step, asked)
@@ -132,11 +132,11 @@ class Prepared:
                     )
         return self._by_formula(step, options, rows)
 
-    def _by_formula(self, step: Step, options: Options, rows: Rows) -> Sequence[Any]:
+    def _by_formula(self, step: Step, options: Options, rows: Rows) -> Sequence[Tensor | None]:
         source, _ = self.for_backend(None)
         return self.as_given(*reference.as_a_backend(attended(source, rows), step, options))
 
-    def trace(self, step: Step, asked: str, rows: Rows) -> Sequence[Any]:
+    def trace(self, step: Step, asked: str, rows: Rows) -> Sequence[Tensor | None]:
         """Run a step under a tracer, which gets our operators, or plain ops on the eager backend."""
         options = self.check(step, asked, rows)
         step = self.arrange(step, asked)

@@ -68,7 +68,7 @@ def without_padding(source: Source, keep: Tensor | None) -> Source:
     return source.replace(keys=zero_padding(source.keys, keep), values=zero_padding(source.values, keep))
 
 
-def zero_padding(tensor: Tensor | None, keep: Tensor | None) -> Any:
+def zero_padding(tensor: Tensor | None, keep: Tensor | None) -> Tensor | None:
     """Zero features (B,N,S,F) where their query does not attend, and keys or values (B,S,.) where none does."""
     if tensor is None or keep is None:
         return tensor
@@ -99,7 +99,7 @@ def widen_step(step: Step, dtype: torch.dtype) -> Step:
 
 
 def head_of_source(source: Source, head: int) -> Source:
-    def pick(tensor: Tensor | None, axis: int) -> Any:
+    def pick(tensor: Tensor | None, axis: int) -> "Tensor | None":
         return None if tensor is None else tensor.select(axis, head)
 
     parameters = {name: pick(getattr(source, name), 0) for name in ("vector", "feature_weight", "bias")}
@@ -117,7 +117,7 @@ def stack_heads(results: Iterable[Sequence[Tensor | None]], axis: int = 1) -> li
     return [None if parts[0] is None else torch.stack(parts, axis) for parts in zip(*results, strict=True)]
 
 
-def _part(source: Source, step: Step, options: Options) -> tuple[Any, Any]:
+def _part(source: Source, step: Step, options: Options) -> tuple[Tensor | None, Tensor | None]:
     """Return (context, weights or scores) for the part of attention that the options name."""
     if options.part == "attend":
         context, weights = attention(source, step, options.score, options.scale)
@@ -135,7 +135,7 @@ def _part(source: Source, step: Step, options: Options) -> tuple[Any, Any]:
     return None, found if keep is None else torch.where(keep, found, -math.inf)
 
 
-def as_a_backend(source: Source, step: Step, options: Options) -> Sequence[Any]:
+def as_a_backend(source: Source, step: Step, options: Options) -> Sequence[Tensor | None]:
     """Return (context, weights) of any part, with a backend's heads, precision, ranks and dtypes."""
     if source.has_heads:
         heads = range(source.keys.shape[1])

@@ -1,12 +1,12 @@
 """A layer's affine maps, and their deferred gradients."""
 
 from collections.abc import Collection, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 import torch
 from torch import Tensor
 
-from attn_seq2seq_kernels.interface import LARGE_WEIGHT
+from attn_seq2seq_kernels.interface import LARGE_WEIGHT, ThinProduct
 
 from .. import backends, compat, gate
 from ..deferred import Handover, factors_of, hand_over_rows, join, outer_sum
@@ -35,14 +35,14 @@ class _Blas:
     backward = staticmethod(torch.matmul)
 
 
-def thin_kernels(backend: str, *weights: Tensor | None) -> Any:
+def thin_kernels(backend: str, *weights: Tensor | None) -> ThinProduct | None:
     """Return the CPU's kernels for a few rows times a large weight, if they suit one of these weights."""
     for weight in weights:
         if weight is None or not weight.is_cpu or weight.dtype != torch.float32 or weight.numel() < LARGE_WEIGHT:
             continue
         name = backends.choose(backend, weight.device, weight.dtype)
         if backends.library_of(name) == "numba":
-            thin = backends.load_module(name, weight.device, "thin", _Blas)
+            thin: ThinProduct = backends.load_module(name, weight.device, "thin", _Blas)
             if thin.row_counts(weight):
                 return thin
     return None
@@ -50,18 +50,18 @@ def thin_kernels(backend: str, *weights: Tensor | None) -> Any:
 
 def thin_row_counts(shape: Sequence[int]) -> Collection[int]:
     """Return the numbers of rows at which the CPU's `ThinProduct` is used for a dense fp32 weight of this shape."""
-    thin = backends.load_module(backends.NUMBA_OR_EAGER, torch.device("cpu"), "thin", _Blas)
-    return thin.row_counts_for(*shape)  # type: ignore[no-any-return]
+    thin: ThinProduct = backends.load_module(backends.NUMBA_OR_EAGER, torch.device("cpu"), "thin", _Blas)
+    return thin.row_counts_for(*shape)
 
 
-def _is_thin(thin: Any, rows: Tensor, weight: Tensor, inner_axis: int) -> bool:
+def _is_thin(thin: ThinProduct | None, rows: Tensor, weight: Tensor, inner_axis: int) -> TypeGuard[ThinProduct]:
     """True if the thin kernels should multiply these tensors, which have passed `gate.admits`."""
     if thin is None or gate.ops_are_counted() or not gate.product_fits(rows, weight, inner_axis):
         return False
-    return thin.suits(rows, weight)  # type: ignore[no-any-return]
+    return thin.suits(rows, weight)
 
 
-def affine(thin: Any, inputs: Tensor, weight: Tensor, offset: Tensor | None) -> Any:
+def affine(thin: ThinProduct | None, inputs: Tensor, weight: Tensor, offset: Tensor | None) -> Any:
     """Return `inputs @ weight.T + offset`, where `offset` is a bias or has a row for each input."""
     if not _is_thin(thin, inputs, weight, inner_axis=1) or (offset is not None and offset.dtype != weight.dtype):
         return compat.linear(inputs, weight, offset)
@@ -70,7 +70,7 @@ def affine(thin: Any, inputs: Tensor, weight: Tensor, offset: Tensor | None) -> 
     return thin.forward(inputs, weight).add_(offset)
 
 
-def input_gradient(thin: Any, grad: Tensor, weight: Tensor, add_to: Tensor | None = None) -> Any:
+def input_gradient(thin: ThinProduct | None, grad: Tensor, weight: Tensor, add_to: Tensor | None = None) -> Tensor:
     if _is_thin(thin, grad, weight, inner_axis=0):
         return thin.backward(grad, weight) if add_to is None else add_to.add_(thin.backward(grad, weight))
     if add_to is None:
@@ -80,7 +80,9 @@ def input_gradient(thin: Any, grad: Tensor, weight: Tensor, add_to: Tensor | Non
     return add_to.addmm_(grad, weight)
 
 
-def project(weights: Weights, hidden: Tensor, inputs: Tensor | None, projected: Any, thin: Any = None) -> Any:
+def project(
+    weights: Weights, hidden: Tensor, inputs: Tensor | None, projected: Any, thin: ThinProduct | None = None
+) -> tuple[Tensor, Tensor]:
     """Return the two inputs of a cell's gates: the affine maps of the input and of the hidden state."""
     if inputs is not None:
         projected = affine(thin, inputs, weights.weight_ih, weights.bias_ih if projected is None else projected)
@@ -89,9 +91,9 @@ def project(weights: Weights, hidden: Tensor, inputs: Tensor | None, projected: 
 
 class StepFactors(NamedTuple):
     grad_from_hidden: Tensor
-    hidden: Any  # this and the inputs may be None if their weight is frozen
+    hidden: Tensor
     grad_from_input: Tensor
-    inputs: Any
+    inputs: Tensor | None  # None if their weight is absent or frozen
 
 
 class CellFactors(list[StepFactors]):
@@ -132,7 +134,7 @@ class CopiedCellFactors(list[tuple[Tensor, Tensor, Tensor]]):
         )
 
 
-def weight_gradients(collector: Any, step: StepFactors, needs: Sequence[bool]) -> Weights:
+def weight_gradients(collector: object, step: StepFactors, needs: Sequence[bool]) -> Weights:
     """Return one step's weight gradients; or, given a collector, defer them to it and return None for each."""
     if collector is None:
         return CellFactors([step]).finish(needs)
@@ -145,7 +147,9 @@ def own_copy(tensor: Tensor | None) -> Any:
     return tensor if tensor is None or is_recording() else tensor.clone()
 
 
-def map_gradients(grads: list[Tensor], inputs: list[Tensor], need_weight: bool, need_bias: bool) -> tuple[Any, Any]:
+def map_gradients(
+    grads: list[Tensor], inputs: list[Tensor], need_weight: bool, need_bias: bool
+) -> tuple[Tensor | None, Tensor | None]:
     """Return the gradients of an affine map's weight and bias, summed over the steps."""
     if not (need_weight or need_bias):
         return None, None

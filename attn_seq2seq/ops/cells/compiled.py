@@ -14,7 +14,9 @@ from ..deferred import collector_of
 from .affine import StepFactors, Weights, weight_gradients
 
 
-def define_operators(name: str, gate_count: int, load: Callable[[str, torch.device], Gates]) -> Any:
+def define_operators(
+    name: str, gate_count: int, load: Callable[[str, torch.device], Gates]
+) -> Callable[..., list[Tensor]]:
     """Register a cell's operators, and return the forward one. Its arguments after `state` only serve backward."""
 
     def kernels_for(backend: str, from_input: Tensor, from_hidden: Tensor, *states: Tensor) -> Gates:
@@ -41,7 +43,9 @@ def define_operators(name: str, gate_count: int, load: Callable[[str, torch.devi
         return [part.contiguous() for part in found]
 
     @gates.register_fake
-    def _(backend: str, from_input: Tensor, from_hidden: Tensor, state: list[Tensor], *_: Any) -> list[Tensor]:
+    def _(
+        backend: str, from_input: Tensor, from_hidden: Tensor, state: list[Tensor], *_: Tensor | None
+    ) -> list[Tensor]:
         return [part.new_empty(part.shape) for part in state]
 
     @custom_op(f"attn_seq2seq::{name}_gates_backward", mutates_args=())
@@ -58,15 +62,15 @@ def define_operators(name: str, gate_count: int, load: Callable[[str, torch.devi
         return [part.contiguous() for part in (found.from_input, grad_from_hidden, *grad_state)]
 
     @gates_backward.register_fake
-    def _(backend: str, from_input: Tensor, from_hidden: Tensor, state: list[Tensor], _: Any) -> list[Tensor]:
+    def _(backend: str, from_input: Tensor, from_hidden: Tensor, state: list[Tensor], _: list[Tensor]) -> list[Tensor]:
         return [part.new_empty(part.shape) for part in (from_input, from_hidden, *state)]
 
-    def remember(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+    def remember(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
         ctx.backend, from_input, from_hidden, state, step_inputs, slot, *_ = inputs
         ctx.collector = collector_of(slot)
         ctx.save_for_backward(from_input, from_hidden, step_inputs, *state)
 
-    def gradients(ctx: Any, upstream: list[Tensor]) -> tuple[Any, ...]:
+    def gradients(ctx: Any, upstream: list[Tensor]) -> tuple[Tensor | list[Tensor] | None, ...]:
         from_input, from_hidden, inputs, *state = ctx.saved_tensors
         grad_from_input, grad_from_hidden, *grad_state = gates_backward(
             ctx.backend, from_input, from_hidden, state, upstream

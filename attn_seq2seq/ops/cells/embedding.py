@@ -41,7 +41,7 @@ class EmbeddingNode(torch.autograd.Function):
         return functional.embedding(tokens, weight).detach()  # a view that a Function returns may not be edited
 
     @staticmethod
-    def backward(ctx: Any, *upstream: Any) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
         (tokens,) = ctx.saved_tensors
         (grad,) = upstream
         defers = ctx.collector is not None and gate.admits_backward(grad.device, grad, tokens)

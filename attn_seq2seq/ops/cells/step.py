@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch import Tensor
 
-from attn_seq2seq_kernels.interface import GateGradients, Gates, State
+from attn_seq2seq_kernels.interface import GateGradients, Gates, State, ThinProduct
 
 from .. import backends, compat, gate
 from ..deferred import collector_of, factors_of
@@ -38,7 +38,7 @@ class Cell(NamedTuple):
     state_size: int  # how many tensors make up its state
     formula: Formula  # the gates, in plain PyTorch
     load: Callable[[str, torch.device], Gates]  # for a name from `backends.choose`
-    operator: Any
+    operator: Callable[..., list[Tensor]]
 
 
 def define_cell(name: str, formula: Formula, eager: Gates, *, gate_count: int, state_size: int) -> Cell:
@@ -58,7 +58,7 @@ class Kernels(NamedTuple):
 
     cell: Cell
     gates: Gates
-    thin: Any
+    thin: ThinProduct | None
 
     @classmethod
     def choose(cls, cell: Cell, weights: Weights, backend: str, dtype: torch.dtype) -> Self:
@@ -101,7 +101,9 @@ class CellStep(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, kernels: Kernels, slot: Any, inputs: Any, projected: Any, *rest: Any) -> tuple[Any, ...]:
+    def forward(
+        ctx: Any, kernels: Kernels, slot: Tensor | None, inputs: Tensor | None, projected: Tensor | None, *rest: Tensor
+    ) -> tuple[Tensor | None, ...]:
         weights = Weights(*rest[:_WEIGHT_COUNT])
         state = rest[_WEIGHT_COUNT:]
         needs, need_hidden = ctx.needs = _needs(ctx)
@@ -122,7 +124,7 @@ class CellStep(torch.autograd.Function):
         return None if inputs is None else from_input, from_hidden, *kernels.run_gates(from_input, from_hidden, state)
 
     @staticmethod
-    def backward(ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         saved = ctx.saved_tensors
         from_input, from_hidden, inputs, weight_ih, weight_hh = saved[:5]
         state = saved[5:]
@@ -276,7 +278,7 @@ class CellLoop:
         self._check_shapes()
         return LoopWeights(self.weights, autocast, loop, self._declared)
 
-    def _step_traced(self, state: State, inputs: Tensor | None, projected: Any) -> State:
+    def _step_traced(self, state: State, inputs: Tensor | None, projected: Tensor | None) -> State:
         if gate.needs_plain_ops() or gate.has_subclass(*self.weights, *state, inputs, projected):
             return _plain_step(self._cell, self.weights, state, inputs, projected)
         shared = self._loop_cache.get_traced(self._prepare_traced)

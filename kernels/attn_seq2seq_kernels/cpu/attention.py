@@ -28,7 +28,7 @@ from .arguments import Shared, Strided, pack_arguments, scratch_floats
 from .backward import additive_backward, dot_backward
 from .blocks import BLOCK, padded
 from .forward import additive_forward, dot_forward
-from .launch import address, count_tasks
+from .launch import Kernel, address, count_tasks
 
 KERNELS = {  # (part, whether the score is additive) -> (forward, backward)
     ("attend", False): (dot_forward, dot_backward),
@@ -103,7 +103,7 @@ class NumbaAttention:
     def _view(self, tensor: Tensor) -> Strided:
         return Strided(tensor.data_ptr(), *strides_of(tensor, 2, self._heads))
 
-    def _launch(self, kernel: Any, given: StepFields, *tensors: Tensor | None) -> None:
+    def _launch(self, kernel: Kernel, given: StepFields, *tensors: Tensor | None) -> None:
         """`tensors` are the last of `StepArguments`, from `saved` on."""
         query, features, mask = given
         query = _dense(query)
@@ -133,7 +133,9 @@ class NumbaAttention:
             weights = _dense(weights, options.weights_dtype)
         return context, weights, saved
 
-    def backward(self, given: StepFields, saved: Any, upstream: Upstream, need_features: bool) -> StepGradients:
+    def backward(
+        self, given: StepFields, saved: Tensor | None, upstream: Upstream, need_features: bool
+    ) -> StepGradients:
         query, features, _ = given
         like = self._source.keys
         factors = like.new_empty(size=factor_shape(self._source, query, self._options.part))

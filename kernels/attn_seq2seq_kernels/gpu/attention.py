@@ -72,7 +72,9 @@ class TritonAttention:
             merge(self._source.lengths, context, weights, saved, partials)
         return context, weights, saved
 
-    def backward(self, given: StepFields, saved: Any, upstream: Upstream, need_features: bool) -> StepGradients:
+    def backward(
+        self, given: StepFields, saved: Tensor | None, upstream: Upstream, need_features: bool
+    ) -> StepGradients:
         # Less than `plan` looks at: only strides differ between steps, and none of these need be aligned.
         query, features, _ = given
         grad_context, grad_weights = upstream
