@@ -12,7 +12,7 @@ from attn_seq2seq_kernels.interface import Source
 
 from ..ops import compat, gate
 from ..ops.attention.memory import AttentionMemory, put_together, take_apart
-from ..ops.attention.prepared import MemorySettings
+from ..ops.attention.prepared import AttentionSettings
 from ..ops.cells.affine import Weights
 from ..ops.cells.gru import GRU
 from ..ops.cells.linear import LinearLoop
@@ -107,19 +107,19 @@ def _call_with_names(
     return step(constants, dict.fromkeys(absent) | dict(zip(names, tensors, strict=True)))
 
 
-def named_memory(memory: AttentionMemory) -> tuple[MemorySettings, Named]:
+def named_memory(memory: AttentionMemory) -> tuple[AttentionSettings, Named]:
     settings, source = take_apart(memory)
     return settings, source._asdict()
 
 
-def _memory(settings: MemorySettings, given: Named) -> AttentionMemory:
+def _memory(settings: AttentionSettings, given: Named) -> AttentionMemory:
     return put_together(settings, Source(*[given[name] for name in Source._fields]))
 
 
 # `AttentionEncoderDecoder`.
 
 
-def textbook_step(settings: MemorySettings, given: Named) -> tuple[Tensor, ...]:
+def textbook_step(settings: AttentionSettings, given: Named) -> tuple[Tensor, ...]:
     """Return the new state after one step of `AttentionEncoderDecoder`."""
     context, _ = _memory(settings, given).attend(given["state"], need_weights=False)
     weights = Weights(*[given[name] for name in Weights._fields])
@@ -132,7 +132,7 @@ def textbook_step(settings: MemorySettings, given: Named) -> tuple[Tensor, ...]:
 class DecoderConstants(NamedTuple):
     backend: str
     dropout: float
-    attention: MemorySettings | None
+    attention: AttentionSettings | None
     convolution: tuple[tuple[str, object], ...]  # its options, for location attention
 
 

@@ -7,7 +7,7 @@ from ..ops import backends, checks
 from ..ops.attention import arguments
 from ..ops.attention.arguments import Lengths
 from ..ops.attention.memory import AttentionMemory
-from ..ops.attention.prepared import MemorySettings
+from ..ops.attention.prepared import AttentionSettings
 from . import layers
 from .replayed import NamedLoop, Replayable, named_memory, textbook_step
 from .steps import GRUStep
@@ -58,7 +58,7 @@ class AttentionEncoderDecoder(Replayable):
         log_probs: Tensor = self.linear(torch.stack(states) if states else state.unsqueeze(0)[:0]).log_softmax(-1)
         return log_probs
 
-    def _graphed_step(self, memory: AttentionMemory, like: Tensor) -> NamedLoop[MemorySettings] | None:
+    def _graphed_step(self, memory: AttentionMemory, like: Tensor) -> NamedLoop[AttentionSettings] | None:
         if not (self._replays(like) and self._can_fold({"decoder": nn.GRU})):
             return None
         settings, source = named_memory(memory)

@@ -94,7 +94,7 @@ def test_a_copy_of_a_memory_works(backend, score, clone):
 def test_a_memory_that_was_pickled_with_its_settings_under_their_old_name():
     t = tensors("dot").leaves()
     memory = t.memory(ours("eager"), lengths=[5, 2])
-    before, after = pickle.dumps(memory, protocol=2).split(b"\nMemorySettings\n")
+    before, after = pickle.dumps(memory, protocol=2).split(b"\nAttentionSettings\n")
     torch.testing.assert_close(steps(pickle.loads(before + b"\nSettings\n" + after), t), steps(memory, t))
 
 

@@ -13,7 +13,7 @@ from ..gate import admits, is_traced
 from ..loops import Loop, LoopCache
 from . import arguments
 from .arguments import Lengths
-from .prepared import MemorySettings, Prepared, Rows, attended
+from .prepared import AttentionSettings, Prepared, Rows, attended
 from .scores import DOT, Additive, Score
 from .source import select, swap_batch_and_positions
 
@@ -51,7 +51,7 @@ class AttentionMemory:
         arguments.score(score, keys)
         additive = score if isinstance(score, Additive) else None
         name = "dot" if additive is None else additive.activation
-        settings = MemorySettings(name, arguments.scale(scale), batch_first, backends.check_name(backend))
+        settings = AttentionSettings(name, arguments.scale(scale), batch_first, backends.check_name(backend))
         source = Source(
             keys=keys,
             values=None if values is keys else values,
@@ -65,7 +65,7 @@ class AttentionMemory:
 
     def _hold(
         self,
-        settings: MemorySettings,
+        settings: AttentionSettings,
         source: Source,
         loop_cache: LoopCache[Prepared] | None = None,
         rows: Rows = None,
@@ -161,12 +161,12 @@ class AttentionMemory:
         return prepared.as_given(*prepared.bind(step, asked, self._rows).run(prepared.arrange(step, asked)))
 
 
-def take_apart(memory: AttentionMemory) -> tuple[MemorySettings, Source]:
+def take_apart(memory: AttentionMemory) -> tuple[AttentionSettings, Source]:
     """Return the constants and the tensors of a memory that is not a slice of another."""
     assert memory._rows is None
     return memory._settings, memory._source
 
 
-def put_together(settings: MemorySettings, source: Source) -> AttentionMemory:
+def put_together(settings: AttentionSettings, source: Source) -> AttentionMemory:
     """Rebuild a memory from the results of `take_apart`, or from other tensors of the same shapes and dtypes."""
     return object.__new__(AttentionMemory)._hold(settings, source)

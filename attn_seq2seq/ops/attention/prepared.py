@@ -22,14 +22,14 @@ from .source import choose_backend, load_backend, prepare, select, swap_batch_an
 Rows = tuple[int, int] | None  # the range of sources that a slice of a memory covers; None for all
 
 
-class MemorySettings(NamedTuple):
+class AttentionSettings(NamedTuple):
     score: str
     scale: float
     batch_first: bool
     backend: str
 
 
-Settings = MemorySettings  # the name in memories that earlier releases pickled
+Settings = AttentionSettings  # the name in memories that earlier releases pickled
 
 
 class Prepared:
@@ -39,7 +39,7 @@ class Prepared:
     """
 
     def __init__(
-        self, settings: MemorySettings, source: Source, autocast: torch.dtype | None, loop: Loop | None
+        self, settings: AttentionSettings, source: Source, autocast: torch.dtype | None, loop: Loop | None
     ) -> None:
         if autocast is None:
             parameters = {"vector": source.vector, "feature_weight": source.feature_weight}
