@@ -7,6 +7,7 @@ substitute then only has to keep the import and that route working. One that onl
 import functools
 import itertools
 import operator
+import os
 import pkgutil
 import sys
 import warnings
@@ -174,6 +175,12 @@ dynamo_callback: Callable[[], object] = _find(f"{_EVAL_FRAME}.get_eval_frame_cal
 _set_strategy = _find(f"{_EVAL_FRAME}.set_code_exec_strategy")
 _Strategy = _find(f"{_EVAL_FRAME}._FrameExecStrategy")
 _Action = _find(f"{_EVAL_FRAME}._FrameAction")
+
+
+def dynamo_is_disabled() -> bool:
+    """Whether the user has turned Dynamo off. It does not import Dynamo."""
+    is_off = getattr(sys.modules.get("torch._dynamo.config"), "disable", os.environ.get("TORCH_COMPILE_DISABLE") == "1")
+    return is_off or os.environ.get("TORCHDYNAMO_DISABLE") == "1"
 
 
 def has_a_compiler_stance() -> bool:

@@ -50,8 +50,8 @@ class Recorder(Protocol):
     def are_steady(self, tensors: Sequence[Tensor | None]) -> bool:
         """True if these tensors are the same at every step of a loop. Only then can their gradients be deferred."""
 
-    def add_site(self, shared: Sequence[Tensor | None]) -> Callable[[Handover], None]:
-        """Register a new slot over these tensors, and return the function that receives its factors."""
+    def add_site(self, shared: Sequence[Tensor | None]) -> Callable[[Factors], bool]:
+        """Register a new slot over these tensors. The function returned is offered its factors, and may take them."""
 
 
 class _ThreadRecorder(threading.local):
@@ -132,11 +132,11 @@ def _finish(node: Any, needs: Sequence[bool]) -> Sequence[Tensor | None]:
     waiting = None if reference is None else reference()
     if waiting is None:
         return (None,) * len(needs)
-    if node.receive is not None:
-        node.receive(waiting.take().hand_over())
+    factors = waiting.take()
+    if node.receive is not None and node.receive(factors):
         return (None,) * len(needs)
     with without_autocast(node.device_type):
-        return waiting.take().finish(needs)  # type: ignore[no-any-return]
+        return factors.finish(needs)  # type: ignore[no-any-return]
 
 
 class Slots:

@@ -81,6 +81,7 @@ def _run(workspace: Workspace, forward: ForwardGraph, present: Sequence[int], up
     wanted = [at for at, leaf in enumerate(leaves) if leaf.requires_grad]
     edges: list[Any] = [run.edges[at] for at in present]
     inspector = Inspector(workspace.device, constants=run.findings.constants)
+    run.sites.start_collecting()
     try:
         with inspector:
             found = torch.autograd.grad(edges, [leaves[at] for at in wanted], upstream, True, allow_unused=True)

@@ -13,7 +13,7 @@ from .attention import AttentionSwap
 _LOCATION_DIGEST = "8d3367ea2bde"
 
 
-class Attention(AttentionSwap):
+class TacotronAttention(AttentionSwap):
     replaces = "torchaudio.models.tacotron2._Attention"
     step = "torchaudio.models.tacotron2._Decoder", "decode"
     digests: ClassVar = {"forward": "82653ed97634", "_get_alignment_energies": "313e7cbca96e"}
@@ -48,4 +48,5 @@ class Attention(AttentionSwap):
         return self.attend(module, processed_memory, memory, ~mask, query, module.v, location.location_dense, features)
 
 
-SWAPS = (Attention,)
+SWAPS = (TacotronAttention,)
+Attention = TacotronAttention  # pickles of release 0.2 name it

@@ -417,3 +417,10 @@ def test_other_work_on_steady_tensors_is_done_once_too():
 
     _, fast = assert_fused(train, loop_with(scores=scores))
     assert count_ops(lambda: fast(source()), "tanh", (B, S, K)) == 1
+
+
+def test_weights_that_are_worked_out_once_outlive_the_loop():
+    def weights_from_the_source(self, state, encoded):
+        return state * (encoded.mean(2).exp()[..., None] * encoded).sum(1)
+
+    assert_fused(train, loop_with(forward=weights_from_the_source), {"weighted sum"})

@@ -197,7 +197,7 @@ def test_keys_that_the_loop_edits_are_not_shared():
         assert_traced(train, *named_twins(Editing(), ""), "forward", 1, parts=set())
 
 
-@pytest.mark.parametrize("lengths", [(3, 3, 4, 5), (6, 6, 6, 6)], ids=["changing", "long"])
+@pytest.mark.parametrize("lengths", [(3, 3, 4, 5), (9, 9, 9, 9)], ids=["changing", "long"])
 @pytest.mark.parametrize("kind", [Loop, Inline])
 def test_a_loop_that_cannot_be_unrolled(kind, lengths, monkeypatch):
     monkeypatch.setattr(tracer, "MOST_STEPS", 5)

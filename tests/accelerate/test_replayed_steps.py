@@ -213,8 +213,12 @@ def test_a_numpy_scalar_is_no_obstacle(graphs):
     model.attention.root = np.sqrt(2)
     plain, fast = replayed_twins(model)
     assert_replayed(graphs, 2 * T, train, plain, fast)
+    sources = []
+    swap_of(fast, "step").on_traced_call = lambda plan, _: sources.append(plan.source)
+    train(fast)
+    assert "sqrt" not in sources[-1] and "root" not in sources[-1]  # on a GPU they would be tensors on the host
     plain.attention.root = fast.attention.root = np.sqrt(3)
-    assert_alike(train, plain, fast, ours=())
+    assert_replayed(graphs, 2 * T, train, plain, fast)
 
 
 def test_restore_frees_the_graphs_and_a_copy_makes_its_own(graphs):

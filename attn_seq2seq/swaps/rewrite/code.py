@@ -109,9 +109,9 @@ def define(name: str, parameters: Iterable[Variable], lines: Sequence[Line], res
         text.append(f"    {line.result.name} = {function}({', '.join(arguments)}){ending}")
     source = "\n".join([*text, f"    return {_text(results, constant)}"])
     exec(compile(source, f"<traced step: {name}>", "exec"), constants)
-    function = constants.pop(name)  # or it would be in a cycle with its globals
-    function.source = source  # type: ignore[attr-defined]
-    return function
+    defined: Any = constants.pop(name)  # or it would be in a cycle with its globals
+    defined.source = source
+    return defined
 
 
 def _text(value: object, constant: Callable[[object], str]) -> str:

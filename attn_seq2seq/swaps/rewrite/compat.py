@@ -1,14 +1,12 @@
 """The private names of Dynamo that the tracer uses. This is imported at the first trace, since that takes seconds."""
 
 import contextlib
-import os
 from collections.abc import Callable, Iterable, Iterator
 from types import CodeType
 from typing import Any
 
 import torch
 from torch import Tensor, _dynamo, fx
-from torch._dynamo import eval_frame
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._guards import TracingContext
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
@@ -16,14 +14,16 @@ from torch.distributions import Distribution
 from torch.fx.experimental import _config as shape_settings
 
 set_grad_enabled = torch._C._set_grad_enabled
-enter_autocast = torch.amp.autocast_mode._enter_autocast
+enter_autocast: Callable[..., object] = torch.amp.autocast_mode._enter_autocast
 exit_autocast = torch.amp.autocast_mode._exit_autocast
 assert_on_the_device = torch._assert_async
 log_usage = torch._C._log_api_usage_once
-data_of = torch._C._autograd._get_data_attr
+data_of = torch._C._autograd._get_data_attr  # type: ignore[attr-defined]
 weight_norm = torch._weight_norm
+NO_MESSAGE = "assertion error"  # what Dynamo gives an `assert` that has none
 PYTHON_WRAPPERS = ("torch._dynamo", "torch._numpy")  # modules whose functions do not declare what they edit
 
+_set_callback = torch._C._dynamo.eval_frame.set_eval_frame
 _SETTINGS = {
     "skip_nnmodule_hook_guards": False,  # or a hook that is added later is ignored
     "allow_rnn": True,
@@ -41,18 +41,13 @@ _SETTINGS = {
 }
 
 
-def is_switched_off() -> bool:
-    """Whether the user has disabled Dynamo."""
-    return _dynamo.config.disable or os.environ.get("TORCHDYNAMO_DISABLE") == "1"
-
-
 def run_traced(entry: Callable[..., Any], *arguments: object) -> Any:
     """Call the entry with a trace that fits, or as plain Python. It is `torch._dynamo.run`, at a tenth of the cost."""
-    before = eval_frame.set_eval_frame(False)
+    before = _set_callback(False)
     try:
         return entry(*arguments)
     finally:
-        eval_frame.set_eval_frame(before)
+        _set_callback(before)
 
 
 @contextlib.contextmanager
@@ -67,7 +62,7 @@ def tracing_settings() -> Iterator[None]:
 
 def compile_whole(entry: Callable[..., Any], backend: Callable[..., Any]) -> Callable[..., Any]:
     options = {"guard_filter_fn": _guards_that_can_hold} if torch.is_inference_mode_enabled() else None
-    return _dynamo.optimize(backend, nopython=True, dynamic=True, **(options or {}))(entry)  # type: ignore[no-any-return]
+    return _dynamo.optimize(backend, nopython=True, dynamic=True, **(options or {}))(entry)
 
 
 def _guards_that_can_hold(guards: Iterable[Any]) -> list[bool]:
@@ -84,7 +79,7 @@ def unmark(tensors: Iterable[Tensor]) -> None:
 
 
 def graph_being_traced() -> fx.Graph:
-    return InstructionTranslator.current_tx().output.graph  # type: ignore[no-any-return]
+    return InstructionTranslator.current_tx().output.graph
 
 
 def traced_code() -> list[CodeType]:
@@ -118,7 +113,7 @@ def draws_from_numpy(function: object) -> bool:
 def last_failed_guard(code: CodeType) -> str:
     failures = _dynamo.utils.guard_failures.get(code)
     reason = getattr(failures[-1], "reason", failures[-1]) if failures else ": a guard"
-    return reason.splitlines()[0].partition("#")[0].partition(": ")[2].strip()  # type: ignore[no-any-return]
+    return reason.splitlines()[0].partition("#")[0].partition(": ")[2].strip()
 
 
 def declares_an_edit(operator: Any) -> bool:
@@ -127,7 +122,7 @@ def declares_an_edit(operator: Any) -> bool:
 
 
 def storage_of(fake: Tensor) -> int:
-    return fake.untyped_storage()._cdata  # type: ignore[no-any-return]
+    return int(fake.untyped_storage()._cdata)
 
 
 def expression_of(size: Any) -> Any:

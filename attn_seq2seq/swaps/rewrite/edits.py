@@ -42,7 +42,7 @@ class Fingerprint:
         self._rest = bytes(self._memory_past_the_blocks(extent))
 
     def check_for(self, tensor: Tensor) -> Callable[[], bool]:
-        """A function that says whether the tensor, or this prefix of it, is as it was. Call it only while that lives."""
+        """A function that says, while the tensor or this prefix of it is alive, whether it is as it was."""
         extent = gate.extent_of(tensor)
         rest_holds = functools.partial(self._rest.startswith, self._memory_past_the_blocks(extent))
         blocks = min(self._blocks, math.ceil(extent / CHECKSUM_BLOCK))
@@ -69,7 +69,8 @@ class DeviceCopy:
         self._copy = _bits(tensor).clone()
 
     def compare(self, tensor: Tensor, name: str) -> None:
-        differs = (_bits(tensor) != self._copy[tuple(map(slice, tensor.shape))]).any()
+        common = tuple(map(slice, map(min, tensor.shape, self._copy.shape)))  # the batch may have shrunk
+        differs = (_bits(tensor)[common] != self._copy[common]).any()
         event = torch.cuda.Event() if tensor.is_cuda else None
         answer = differs.to("cpu", non_blocking=tensor.is_cuda)
         if event is not None:

@@ -9,6 +9,7 @@ if TYPE_CHECKING:
 SCORES, WEIGHTED_SUM, KEY_PROJECTION = PARTS = "scores", "weighted sum", "key projection"
 CHANGING_KEYS = "its keys or values change at every call"
 NO_PATTERN = "it has no score or weighted sum of a known form"
+NO_GPU = "it is not on an NVIDIA GPU, or lies within another capture"
 MISS = object()  # what a call gives if no trace fits it
 _CALLS_TO_JUDGE = 3  # keys show that they are steady only at their second call
 

@@ -35,9 +35,8 @@ class LoopWork:
         self._ending = ending
         self._projections: dict[Hashable, _Site] = {}
         self._watches: dict[int, edits.Fingerprint | edits.DeviceCopy] = {}  # by the tensor's place among the steady
-        self._parameters = [
-            (own, own.untyped_storage()) for own in steady if isinstance(own, nn.Parameter)
-        ]  # or new ones could get the same id and address
+        # These are held, or new ones could get the same id and address.
+        self._parameters = [(own, own.untyped_storage()) for own in steady if isinstance(own, nn.Parameter)]
 
     def checks(self, steady: Sequence[Tensor], watched: Sequence[int]) -> list[Callable[[], bool]]:
         """For each watched tensor on a CPU, a function that says whether it is unedited."""
@@ -50,12 +49,12 @@ class LoopWork:
                 watch.compare(self.latest["aliases"][number], self._name)
 
     def run_once(self, once: Callable[..., Any], steady: Sequence[Tensor], watched: Sequence[int]) -> Any:
+        """Run a plan's `once` on aliases of the steady tensors, and start to watch those with these numbers."""
         for number in watched:
             tensor = steady[number]
             if number not in self._watches and gate.is_ordinary(tensor) and not is_capturing(tensor.device):
-                self._watches[number] = (edits.Fingerprint if edits.is_checked_at_once(tensor) else edits.DeviceCopy)(
-                    tensor
-                )
+                kind = edits.Fingerprint if edits.is_checked_at_once(tensor) else edits.DeviceCopy
+                self._watches[number] = kind(tensor)
         # Under `inference_mode` a view may die at each step while its storage lives on. The projections then stay.
         forget = functools.partial(_clear, self.latest)
         self._owners = [weakref.ref(owner, forget) for owner in owners_of(steady)]

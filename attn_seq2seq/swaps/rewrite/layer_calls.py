@@ -50,7 +50,7 @@ def cell(backend: str, input: Tensor, given: Any, *flat_weights: Any) -> Any:
     if listeners:
         _report(weight_ih, pays_off, result)
     if result is None:
-        return (torch.gru_cell if kind is GRU else torch.lstm_cell)(input, given, *flat_weights)  # type: ignore[operator]
+        return (torch.gru_cell if kind is GRU else torch.lstm_cell)(input, given, *flat_weights)
     return result[0] if kind is GRU else result
 
 
@@ -66,5 +66,6 @@ def recurrent_layers(backend: str, input: Tensor, given: Any, flat_weights: Sequ
     if listeners:
         _report(flat_weights[0], pays_off, result)
     if result is None:
-        return (torch.gru if kind is GRU else torch.lstm)(input, given, flat_weights, *settings)  # type: ignore[operator]
+        torchs_own: Callable[..., Any] = torch.gru if kind is GRU else torch.lstm
+        return torchs_own(input, given, flat_weights, *settings)
     return result[0], *result[1]

@@ -15,8 +15,9 @@ from . import layouts
 from .code import Lifetime
 from .forms import Contraction, Form, Leaf, Operand, Projection, Result, Term
 from .layouts import NoMatchError, require
+from .nodes import function_of, line_of, name_of
 from .patterns import Half, halves_of
-from .program import Program, TensorFacts, function_of, line_of, name_of
+from .program import Program, TensorFacts
 from .spellings import LAYERS, SPELLINGS, Spelling
 
 _NUMPYS_KEYWORDS = {"axis": "dim", "keepdims": "keepdim"}

@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -21,8 +21,8 @@ from .forms import Form, Leaf, Projection, Term
 from .keeping import LoopWork
 from .layouts import Layout, Shape, calls_to, dense, shape_of
 from .matching import Matches
+from .nodes import MODE_STACK, function_of, line_of, name_of
 from .patterns import Half
-from .program import MODES, function_of, line_of, name_of
 
 
 class PlanOptions(NamedTuple):
@@ -47,12 +47,21 @@ class Planner:
 
     def write(self) -> None:
         for node in self.program.nodes:
-            if node.op not in ("placeholder", "output"):
+            if node.op == "call_function" and node in self.program.host_numbers:
+                args, kwargs = self.arguments_of(node)
+                self.values[node] = float(node.target(*args, **kwargs))  # type: ignore[assignment,operator]
+            elif node.op not in ("placeholder", "output"):
                 self.values[node] = self._fused(node) or self._hoisted(node) or self._as_written(node)
 
-    def arguments_of(self, node: Node, variable_of: Any = None) -> Any:
-        arguments = fx.map_arg(self.matches.with_numbers((node.args, node.kwargs)), variable_of or self.values.get)
-        return fx.node.map_aggregate(arguments, lambda value: self.modes if value is MODES else value)
+    def arguments_of(self, node: Node, variable_of: Callable[[Node], Variable] | None = None) -> Any:
+        """The node's (args, kwargs), with numbers for its sizes and variables for its inputs."""
+
+        def convert(value: Any) -> Any:
+            if isinstance(value, Node):
+                return self.values[value] if variable_of is None else variable_of(value)
+            return self.modes if value is MODE_STACK else value
+
+        return fx.node.map_aggregate(self.matches.with_numbers((node.args, node.kwargs)), convert)
 
     def _as_written(self, node: Node) -> Variable:
         args, kwargs = self.arguments_of(node)
@@ -226,8 +235,9 @@ class Planner:
         else:
             features = self._features(half, node)
             result = self.writer.call("scores", halves.scores, memory, small, features, dtype, part=SCORES)
-        source = half.large.source
-        if half.activation is not None or not (isinstance(source, Leaf) and source.node in self.matches.roots):
+        if half.activation is not None or any(
+            self._is_worked_out_once(term, node) for term in (half.large, *half.small)
+        ):
             result = self._lent(result)
         shape, strides, *_ = self.matches.facts(node)
         ours = *shape_of(half.small[0].layout)[:-1], shape_of(half.large.layout)[-1 if is_sum else -2]
@@ -238,6 +248,10 @@ class Planner:
             return self.writer.call(node.name, halves.dense_result, result, shape, half.dtype)
         arranged = self._arranged(result, ours, half.result)
         return self.writer.call(node.name, halves.strided_result, arranged, strides, half.dtype)
+
+    def _is_worked_out_once(self, term: Term, reader: Node) -> bool:
+        leaves = [leaf for leaf in term.source.leaves if self.matches.is_steady(leaf, reader)]
+        return isinstance(term.source, Projection) or any(leaf.node not in self.matches.roots for leaf in leaves)
 
     def _memory(self, half: Half, node: Node, dtype: torch.dtype) -> Variable:
         source = half.large.source

@@ -10,8 +10,9 @@ from torch.fx import Node
 
 from .code import Lifetime, Variable, Writer, define, variables_in
 from .matching import Matches
+from .nodes import name_of
 from .planning import Planner, PlanOptions
-from .program import Program, name_of
+from .program import Program
 
 
 class Plan:
@@ -22,18 +23,18 @@ class Plan:
     """
 
     def __init__(
-        self, program: Program, inputs: Sequence[object], steady: Sequence[int] | None, options: PlanOptions
+        self, program: Program, inputs: Sequence[Any], steady: Sequence[int] | None, options: PlanOptions
     ) -> None:
         """`steady` has the places of the steady inputs. If it is None, every node runs as it was written."""
-        # A name that holds its loop gains little from one call to the next, and its tensors may be refilled between.
         self.program = program
+        # A name that holds its loop gains little from one call to the next, and its tensors may be refilled between.
         lifetime = Lifetime.CALL if program.holds_its_loop else Lifetime.LOOP
         matches = Matches(program, inputs)
         if steady is not None:
             matches.read({program.inputs[at]: lifetime for at in steady})
         steady = steady or ()
         planner = Planner(matches, options)
-        for at in program.edited_inputs if options.is_replayed else ():
+        for at in program.edited_at if options.is_replayed else ():
             planner.values[program.inputs[at]] = planner.writer.call("edited", "clone", planner.inputs[at])
         for at in program.numbers_at if options.is_replayed else ():
             planner.values[program.inputs[at]] = inputs[at]
@@ -132,7 +133,7 @@ def _write_after(planner: Planner) -> tuple[Callable[..., Any], tuple[Variable, 
         args, kwargs = planner.arguments_of(node, lambda given: rebuilt(given, root))
         return outside.setdefault(node, writer.call("view", node.target, *args, kwargs=kwargs))
 
-    for at in program.edited_inputs:
+    for at in program.edited_at:
         node = program.inputs[at]
         writer.call(
             "edited", _copy_back, inputs[at], take(node), program.storage[node] in program.unversioned, has_effects=True

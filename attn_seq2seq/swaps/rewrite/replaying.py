@@ -8,11 +8,11 @@ from typing import Any
 from torch import Tensor
 
 from ...replay import Replayer, ReplayLoop, can_replay
+from .findings import NO_GPU
 from .plans import Plan, replay_obstacle
 from .program import Program
 
 NOT_ASKED_FOR = "cuda_graph is off"
-NO_GPU = "it is not on an NVIDIA GPU, or lies within another capture"
 _CHANGING_NUMBER = "it computes with a Python number that changes from call to call; pass that as a tensor"
 
 
@@ -38,9 +38,9 @@ class ReplayChoice:
         if program not in self._obstacles:
             self._obstacles[program] = replay_obstacle(program)
         numbers = [inputs[at] for at in program.numbers_at]
-        is_changing = self._last.numbers.get(program, numbers) != numbers
-        self._last.numbers[program] = numbers
-        lasting = self._obstacles[program] or (_CHANGING_NUMBER if is_changing else None)
+        if self._last.numbers.setdefault(program, numbers) != numbers:
+            self._obstacles[program] = _CHANGING_NUMBER
+        lasting = self._obstacles[program]
         if lasting is not None:
             self._replayer.log.warn(lasting)
             return lasting
@@ -66,7 +66,8 @@ class ReplayChoice:
         return True
 
     def end_loop(self) -> None:
-        self._last.elements, self._last.has_shrunk = {}, False
+        """The next call may have other sizes and numbers, and still be replayed."""
+        self._last.elements, self._last.has_shrunk, self._last.numbers = {}, False, {}
 
     def _has_shrunk(self, elements: dict[str, int]) -> bool:
         """Whether every input has lost the same share of its elements, now or earlier in this loop."""

@@ -6,7 +6,7 @@ import functools
 import operator
 import threading
 import weakref
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
@@ -29,6 +29,7 @@ _MOST_PLANS = 1024  # as many as there may be graphs
 class _ThreadHistory(threading.local):
     def __init__(self) -> None:
         self.sightings = Sightings()
+        self.ending = loops.Loop()  # of the latest loop, which a backward pass ends
 
 
 class StepRunner:
@@ -40,13 +41,15 @@ class StepRunner:
         self._history = _ThreadHistory()
         self._plans: collections.OrderedDict[Hashable, Plan] = collections.OrderedDict()
 
-    def run(self, program: Program, inputs: Sequence[Any], report: Callable[[Plan, str | None], None]) -> Any:
-        """The graph's results. `report` gets the plan, and why it was not replayed."""
+    def run(self, program: Program, inputs: Sequence[Any]) -> tuple[StepRoute, Any]:
+        """The route that the call took, and the graph's results."""
         like = inputs[program.like_at]
+        if program.host_numbers_at:
+            inputs = [float(value) if at in program.host_numbers_at else value for at, value in enumerate(inputs)]
         if edits.unanswered and not modes.is_capturing(like.device):
             edits.raise_if_edited()
         is_bounded = boundary.note_call(self)
-        is_entangled = bool(program.edited_inputs) and _edits_an_alias(program, inputs)
+        is_entangled = bool(program.edited_at) and _edits_an_alias(program, inputs)
         work: LoopWork | None = loops.kept_at(self, None, like)
         route = None if work is None or is_entangled else work.latest.get("route")
         if route is None or not route.serves(program, inputs):
@@ -59,8 +62,7 @@ class StepRunner:
             route.is_settled = False
         if program.holds_its_loop:
             loops.end_loops_of(self, on_every_thread=False)
-        report(route.plan, route.why_not_replayed)
-        return results
+        return route, results
 
     def end_loop(self, has_failed: bool) -> None:
         for work in loops.end_loops_of(self, on_every_thread=False):
@@ -78,6 +80,8 @@ class StepRunner:
             plan = self._plan(program, inputs, None, is_replayed=False)
             return StepRoute(plan, (), "it edits a tensor that shares its memory with another input")
         sightings = self._history.sightings
+        if self._history.ending.ended:
+            self._choice.end_loop()
         known = len(sightings.latest)
         steady = program.parameters_at
         if not program.holds_its_loop:
@@ -139,7 +143,7 @@ class StepRunner:
         return loops.keep_at(self, None, like, owners, functools.partial(self._start, identity, steady))
 
     def _start(self, identity: list[Any], steady: list[Tensor], loop: loops.Loop) -> LoopWork:
-        ending = loops.Loop()
+        ending = self._history.ending = loops.Loop()
         work = LoopWork(self._name, identity, steady, ending)
         hooks = [each.hooks for each in identity if isinstance(each, Sighting)]
         ending.on_end = functools.partial(_end_in_backward, loop, weakref.ref(work), hooks, self._name)
@@ -148,7 +152,7 @@ class StepRunner:
 
 def _edits_an_alias(program: Program, inputs: Sequence[Any]) -> bool:
     """Whether the step edits memory that another input shares. Dynamo does not guard against that."""
-    edited = [inputs[at].untyped_storage().data_ptr() for at in program.edited_inputs]
+    edited = [inputs[at].untyped_storage().data_ptr() for at in program.edited_at]
     return any([inputs[at].untyped_storage().data_ptr() in edited for at, _ in program.unedited])  # noqa: C419
 
 

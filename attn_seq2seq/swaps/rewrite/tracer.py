@@ -2,7 +2,6 @@
 
 import collections
 import contextlib
-import dis
 import functools
 import gc
 import itertools
@@ -20,7 +19,10 @@ from torch import Tensor, fx, nn
 from ...ops.compat import constant_in_a_graph
 from . import compat
 from .findings import MISS
-from .program import Program, RefusalError, is_the_users, line_of, repeated_reads, users_line
+from .lists import AppendedLists, ListsByName
+from .nodes import line_of, reads_of
+from .program import Program
+from .refusals import LongLoopError, RefusalError, check_code, users_line
 from .spellings import SPELLINGS
 
 MOST_STEPS = 64  # of a loop within one trace. Each takes Dynamo about a fifth of a second, on a Zen 3.
@@ -28,14 +30,10 @@ Runner = Callable[[Program, Sequence[Any]], Any]
 _tracing = threading.RLock()  # filters of warnings, and some of torch's settings, belong to the whole process
 
 
-class LongLoopError(RefusalError):
-    pass
-
-
 class _CallOnThisThread(threading.local):
     runner: Any = None
-    traces: Any = None  # while they are being added to
-    set_aside: Any = None  # the user's lists, each with its name
+    traces: "Traces"  # this and the rest serve while a call is traced
+    set_aside: ListsByName
     refusal: RefusalError | None = None
 
 
@@ -59,7 +57,6 @@ class Traces:
 
     def __init__(self) -> None:
         self._start_again()
-        self._lock = threading.RLock()
 
     def _start_again(self) -> None:
         # Its own code object, so that the user's `torch.compile` and its limits know nothing of it.
@@ -72,8 +69,7 @@ class Traces:
         }
         self._entry = FunctionType(_entry.__code__.replace(), names)
         self._methods: tuple[tuple[Any, ...], ...] = (), (), ()  # that were traced: classes, names and functions
-        self._appended: set[str] = set()  # names of lists that the traced code only appends to
-        self._read: set[str] = set()
+        self._lists = AppendedLists()
 
     def call(self, runner: Runner, function: Any, module: nn.Module, args: Any, kwargs: Any) -> Any:
         """The method's result, with `runner` in place of the graph; or `MISS`."""
@@ -82,9 +78,9 @@ class Traces:
             self._start_again()
         _current.runner = runner
         try:
-            if not self._appended:
+            if not self._lists.names:
                 return compat.run_traced(self._entry, function, module, args, kwargs)
-            with self._empty_lists(module):
+            with self._lists.set_aside(module):
                 return compat.run_traced(self._entry, function, module, args, kwargs)
         finally:
             _current.runner = None
@@ -93,16 +89,16 @@ class Traces:
     def last_change(self) -> str:
         return compat.last_failed_guard(self._entry.__code__)
 
-    def add(self, function: Any, module: nn.Module, args: Any, kwargs: Any) -> Program:
-        """Trace this call, without running it. Raises `RefusalError`."""
+    def add(self, function: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any) -> Program | RefusalError:
+        """Trace this call, without running it."""
         while True:
-            appended = set(self._appended)
+            lists = self._lists.names
             outcome = self._trace(function, module, args, kwargs)
             if isinstance(outcome, Program):
                 return outcome
-            if self._appended == appended:
+            if self._lists.names == lists:
                 gc.collect()  # a failed trace holds its batch in a cycle
-                raise type(outcome)(*outcome.args)  # a new one, or it would be in a cycle with this frame
+                return outcome
 
     def _trace(self, function: Any, module: nn.Module, args: Any, kwargs: Any) -> Program | RefusalError:
         programs: list[Program] = []
@@ -111,7 +107,7 @@ class Traces:
             _quiet(),
             _without_onednn(module),
             compat.tracing_settings(),
-            self._empty_lists(module) as _current.set_aside,
+            self._lists.set_aside(module) as _current.set_aside,
         ):
             _current.runner, _current.traces, _current.refusal = functools.partial(_stop, programs), self, None
             random_state = random.getstate()
@@ -121,10 +117,10 @@ class Traces:
                 return programs[0]
             except Exception as error:
                 message, frames = compat.failure_in(error)
-                line = users_line((frame.filename, frame.lineno) for frame in frames)
+                line = users_line([(frame.filename, frame.lineno) for frame in frames])
                 return _current.refusal or RefusalError(f'it cannot be traced whole: Dynamo says "{message}"{line}')
             finally:
-                _current.runner = _current.traces = _current.refusal = _current.set_aside = None
+                _current.runner, _current.refusal, _current.set_aside = None, None, []
                 random.setstate(random_state)
                 compat.unmark([*module.parameters(), *module.buffers()])
         return RefusalError("Dynamo skips it")
@@ -137,30 +133,8 @@ class Traces:
             if getattr(found, "__code__", None) in code or (kind is Tensor and callable(found) and found in SPELLINGS):
                 methods.add((kind, name, found))
         self._methods = tuple(zip(*methods, strict=True)) or ((), (), ())
-        appended, read = _uses_of_attributes(filter(lambda each: is_the_users(each.co_filename), code))
-        holders = [each for each in objects if isinstance(each, nn.Module)]
-        lists = {name for each in holders for name in appended if type(vars(each).get(name)) is list}
-        touched = set(map(id, objects))
-        self._read |= read | {name for name, own in _current.set_aside if id(own) in touched}  # under another name
-        appended = (self._appended | lists) - self._read
-        if appended != self._appended:
-            self._appended = appended
+        if self._lists.learn(code, objects, _current.set_aside):
             raise RefusalError("its lists must be set aside")
-
-    @contextlib.contextmanager
-    def _empty_lists(self, module: nn.Module) -> Iterator[list[tuple[str, list[object]]]]:
-        """A trace holds for one length of a list. So the step appends to an empty one, which then joins the user's."""
-        with self._lock:
-            places = itertools.product(map(vars, module.modules()), self._appended)
-            lists = [(held, name, held[name]) for held, name in places if type(held.get(name)) is list]
-            for held, name, _ in lists:
-                held[name] = []
-            try:
-                yield [(name, own) for _, name, own in lists]
-            finally:
-                for held, name, own in lists:
-                    own.extend(held[name])
-                    held[name] = own
 
 
 @functools.lru_cache(maxsize=256)
@@ -176,61 +150,13 @@ def _stop(programs: list[Program], program: Program, _: object) -> None:
 def _backend(module: fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
     try:
         code, objects = compat.traced_code(), compat.traced_objects()
-        _check_code(code, objects)
-        _check_graph(module.graph, inputs)
-        _current.traces.note_what_was_traced(code, objects)
+        check_code(code, objects)
         program = Program(module.graph, inputs)
+        _current.traces.note_what_was_traced(code, objects)
     except RefusalError as refusal:
         _current.refusal = type(refusal)(*refusal.args)  # without the traceback, which holds the batch
         raise
     return lambda *arguments: _current.runner(program, arguments)
-
-
-def _check_code(code: Sequence[CodeType], objects: Sequence[object]) -> None:
-    """Refuse Python whose meaning a trace would change."""
-    if any(isinstance(each, random.Random) for each in objects):
-        raise RefusalError("it draws from a random.Random, or samples or shuffles with Python's random")
-    if nn.TransformerEncoder.forward.__code__ in code and not torch.is_grad_enabled():
-        raise RefusalError("it calls an nn.TransformerEncoder, which gives other values at padding when traced")
-    for each in filter(lambda own: is_the_users(own.co_filename), code):
-        for one, following in itertools.pairwise(dis.get_instructions(each)):
-            line = f" ({each.co_filename}:{one.positions and one.positions.lineno})"
-            if one.opname == "CHECK_EXC_MATCH" or (one.opname, following.opname) == ("PUSH_EXC_INFO", "POP_TOP"):
-                raise RefusalError(f"it has an except clause, which a trace would skip{line}")
-            if one.opname.startswith("LOAD") and one.argval in ("is_compiling", "is_dynamo_compiling", "register_hook"):
-                raise RefusalError(f"it calls {one.argval}, which a trace would change{line}")
-
-
-def _check_graph(graph: fx.Graph, inputs: list[Any]) -> None:
-    for node in graph.nodes:
-        if node.op in ("get_attr", "call_module") or compat.is_a_higher_order_operator(node.target):
-            user = next(iter(node.users), node)
-            raise RefusalError(f"it holds a checkpoint, a hook or an autograd.Function{line_of(user)}")
-        if compat.draws_from_numpy(node.target):
-            raise RefusalError(f"it draws from NumPy's random numbers{line_of(node)}")
-    tensors = [each for each in inputs if isinstance(each, Tensor)]
-    if not tensors:
-        raise RefusalError("it reads no tensors")
-    if any(
-        type(each) not in (Tensor, nn.Parameter) or each.layout != torch.strided or each.is_nested for each in tensors
-    ):
-        raise RefusalError("it reads a tensor that is sparse, nested or of a subclass")
-
-
-def _uses_of_attributes(code: Iterator[CodeType]) -> tuple[set[str], set[str]]:
-    """(the names of attributes that are appended to, those that are used in any other way)"""
-    appended, read = set(), set()
-    for each in code:
-        for one, following in itertools.pairwise(dis.get_instructions(each)):
-            if (
-                one.opname == "LOAD_ATTR"
-                and following.opname.startswith("LOAD")
-                and following.argval in ("append", "extend")
-            ):
-                appended.add(one.argval)
-            elif one.opname.endswith(("_ATTR", "_CONST")) and isinstance(one.argval, str):
-                read.add(one.argval)
-    return appended, read
 
 
 @constant_in_a_graph
@@ -244,7 +170,7 @@ def _limit_loops() -> None:
     def create_and_count(*args: Any, **kwargs: Any) -> Any:
         last = next(iter(reversed(graph.nodes)), None)
         if last is not None and last not in reads:
-            found = repeated_reads(last)
+            found = reads_of(last)
             reads.update([last, *found])
             counts.extend(reads[read] for read in found if reads[read] > 1)
             if min(counts, default=0) > MOST_STEPS:
@@ -259,12 +185,11 @@ def _limit_loops() -> None:
 def _without_onednn(module: nn.Module) -> Iterator[None]:
     """On torch 2.11 a traced `nn.LSTM` would give a state with an axis too many."""
     onednn: Any = torch.backends.mkldnn
-    was_enabled = onednn.enabled
-    onednn.enabled = was_enabled and not any(isinstance(part, nn.LSTM) for part in module.modules())
-    try:
+    with contextlib.ExitStack() as stack:
+        if onednn.enabled and any(isinstance(part, nn.LSTM) for part in module.modules()):
+            onednn.enabled = False
+            stack.callback(setattr, onednn, "enabled", True)
         yield
-    finally:
-        onednn.enabled = was_enabled
 
 
 @contextlib.contextmanager
