@@ -132,7 +132,7 @@ class TutorialAttention(nn.Module):
         return (weights * image).sum(dim=1)
 
 
-class Captioner(nn.Module):
+class PlainCaptioner(nn.Module):
     def __init__(self, words: int, encoder_width: int, width: int) -> None:
         super().__init__()
         self.embedding = nn.Embedding(words, width)
@@ -156,7 +156,7 @@ class Captioner(nn.Module):
 def tuning_example(device: torch.device) -> tuple[nn.Module, Callable[[], Tensor]]:
     """The arguments of `autotune`, for a training step of a decoder that knows nothing of this package."""
     batch, pixels, encoder_width, width, steps = CAPTIONING_SHAPE
-    model = Captioner(CAPTIONING_WORDS, encoder_width, width).to(device)
+    model = PlainCaptioner(CAPTIONING_WORDS, encoder_width, width).to(device)
     image = torch.randn(batch, pixels, encoder_width, device=device)
     captions = torch.randint(CAPTIONING_WORDS, (batch, steps + 1), device=device)
 

@@ -108,7 +108,7 @@ def test_the_readmes_autotune_line_prints_a_report(capsys):
 
 
 def test_the_readmes_named_form_changes_the_demos_model():
-    model = demo.Captioner(5, 8, 8)
+    model = demo.PlainCaptioner(5, 8, 8)
     exec(readme_examples()[1], {"model": model})
     assert is_named(model.attention) and type(model.attention) is demo.TutorialAttention
 

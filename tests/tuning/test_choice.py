@@ -123,7 +123,7 @@ def test_a_list_of_modules_is_tuned_and_its_line_does_the_same(clock, few_rounds
 
 
 def test_the_names_in_a_tuple_start_with_the_index(clock, one_round):
-    captioner = demo.Captioner(5, 12, WIDTH).to(DEVICE)
+    captioner = demo.PlainCaptioner(5, 12, WIDTH).to(DEVICE)
     models = nn.Linear(3, 12).to(DEVICE), captioner
     image = torch.randn(2, 5, 3, device=DEVICE)
     words = torch.zeros(2, 3, dtype=torch.long, device=DEVICE)
