@@ -5,9 +5,10 @@ from typing import Any
 
 from torch import nn
 
-from ..ops import loops
+from ..replay import Replayer
 from ..swaps import Model, accelerate, as_one_module, install, restore
 from ..swaps.base import Swap
+from ..swaps.rewrite import NamedStep
 
 Arguments = dict[str, Any]  # the keywords of `accelerate`
 
@@ -21,6 +22,7 @@ class Switcher:
         self._model = model
         self._whole = as_one_module(model)
         self._installers: dict[str, list[Callable[[], None]]] = {}  # by the setting's text
+        self._stand_ins: dict[tuple[int, str], object] = {}  # by the module's id and the method's name
         self._current: str | None = _AS_GIVEN  # None: whatever is installed belongs to no setting
 
     def set_aside(self) -> None:
@@ -30,8 +32,9 @@ class Switcher:
             return
         installers = self._installers.setdefault(self._current, [])
         for module in self._whole.modules():
+            for swap in install.installed(module):
+                swap.end_loops(module)  # or one run's work on the keys would serve the next
             installers.append(install.set_aside(module))
-            loops.end_loops_of(module)  # or one run's work on the keys would serve the next
         self._current = None
 
     def switch_to_as_given(self) -> None:
@@ -47,6 +50,7 @@ class Switcher:
         key = repr(arguments)
         if key not in self._installers:
             accelerate(self._model, **arguments)
+            self._reuse_stand_ins()
         self._install(key)
 
     def close(self, arguments: Arguments) -> None:
@@ -63,6 +67,13 @@ class Switcher:
         """Close the swaps that the caller had installed. It leaves the model with no swaps."""
         self._close(_AS_GIVEN)
 
+    def _reuse_stand_ins(self) -> None:
+        """Give every setting the same stand-ins, since a trace serves only those that it was made with."""
+        for module in self._whole.modules():
+            attributes = vars(module)
+            for swap in install.installed(module):
+                attributes[swap.name] = self._stand_ins.setdefault((id(module), swap.name), attributes[swap.name])
+
     def _close(self, key: str) -> None:
         self.set_aside()
         self._install(key)
@@ -78,3 +89,8 @@ class Switcher:
 
 def installed_swaps(model: nn.Module) -> list[Swap]:
     return [swap for module in model.modules() for swap in install.installed(module)]
+
+
+def replayers_of(model: nn.Module) -> list[Replayer]:
+    """The owners of the CUDA graphs that the installed swaps have."""
+    return [swap.replayer for swap in installed_swaps(model) if isinstance(swap, NamedStep) and swap.replayer]
