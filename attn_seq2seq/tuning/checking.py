@@ -18,7 +18,7 @@ from .differences import has_nan, is_exact, relative_errors
 from .measure import Budget
 from .precision import TOLERANCES
 from .recording import CallSite
-from .runner import FEWEST_WARM_UP_RUNS, Arguments, Results, Runner, describe_error
+from .runner import Arguments, Results, Runner, describe_error
 
 _TIMES_THE_NOISE = 4  # how much further off a setting may be than a second untouched run. Not measured
 _WEAK_CHECK = 0.1  # two untouched runs that differ by more get a note. Not measured
@@ -32,6 +32,7 @@ _ONLY_ROUNDING = 0.5
 _TIMES_THE_PERTURBED_ZERO = 10
 _FLOAT64_LIMIT = TOLERANCES["float32"].limit  # since a model may cast to float32 by hand, as fairseq does
 _TOO_COARSE = ("float16", "bfloat16")  # their limits would pass a small fault, so float64 is always tried too
+_FLOAT64_WARM_UP_RUNS = 2  # a step is traced at its second call, and its keys are steady from the third
 _MOST_NAMED = 3
 
 
@@ -179,7 +180,7 @@ class Checker:
         try:
             wanted = baseline.wanted_in_float64
             with self._budget.charging_at_most(0):
-                for _ in range(FEWEST_WARM_UP_RUNS):
+                for _ in range(_FLOAT64_WARM_UP_RUNS):
                     baseline.results_in_float64(arguments)
             return relative_errors(baseline.results_in_float64(arguments), wanted, _FLOAT64_LIMIT)
         except Exception as error:

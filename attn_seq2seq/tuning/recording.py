@@ -37,7 +37,7 @@ def call_sites(model: nn.Module, called: Collection[str]) -> tuple[CallSite, ...
     modules = dict(model.named_modules())
     steps = [CallSite(name, method) for name, module in modules.items() for method in _step_methods(module)]
     # Our own modules fold their layers into kernels, as a step does, and notice a hook on one.
-    closed = [modules[step.module] for step in steps] + list(filter(_is_ours, modules.values()))
+    closed = [modules[step.module] for step in steps] + list(filter(is_ours, modules.values()))
     inside = {id(part) for module in closed for child in module.children() for part in child.modules()}
     outermost = [step for step in steps if id(modules[step.module]) not in inside]
     inside |= {id(modules[step.module]) for step in steps}
@@ -54,7 +54,8 @@ def _step_methods(module: nn.Module) -> list[str]:
     return [swap.name for swap in install.installed(module) if swap.description and type(swap) not in LAYERS.values()]
 
 
-def _is_ours(module: nn.Module) -> bool:
+def is_ours(module: nn.Module) -> bool:
+    """Whether its class is one of this package's, or a subclass of one."""
     return any(kind.__module__.startswith(our_modules.__name__) for kind in type(module).__mro__)
 
 

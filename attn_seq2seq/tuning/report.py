@@ -23,7 +23,7 @@ class TuningReport:
     trials: list[Trial]
     winner: Trial | None
     left_out: list[Arguments]
-    passed_over: dict[str, str]  # the reason, by the module's name
+    passed_over: dict[str, str]  # the reason, by the name of the module or method
     not_put_back: dict[str, str]  # the reason, by the attribute's path
     is_for_a_list: bool
     notes: list[str]
@@ -154,5 +154,9 @@ def _literal(value: object) -> str:
 
 
 def _listed(heading: str, items: list[str]) -> list[str]:
-    lines = [textwrap.fill(item, _WIDTH, initial_indent="  ", subsequent_indent="    ") for item in items]
-    return [heading, *lines] if lines else []
+    return [heading, *(wrap(f"  {item}") for item in items)] if items else []
+
+
+def wrap(text: str) -> str:
+    """Wrap one line between its words only, so that a file's path stays whole."""
+    return textwrap.fill(text, _WIDTH, subsequent_indent="    ", break_long_words=False, break_on_hyphens=False)

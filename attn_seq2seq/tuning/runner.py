@@ -1,6 +1,7 @@
 """Calling the user's function under one setting, always from the same state, and leaving no trace."""
 
 import contextlib
+import math
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
@@ -9,17 +10,17 @@ from torch import Tensor, nn
 
 from ..ops import backends
 from ..swaps import Model, as_one_module
-from . import gradients, measure, recording
+from ..swaps.base import Swap
+from . import gradients, measure, recording, tallies
 from .outputs import tensors_of_run
 from .recording import CallSite
 from .saved_tensors import SavedGrad
 from .snapshot import Snapshot, devices_of
-from .switching import Arguments, Switcher, installed_swaps
+from .switching import Arguments, Switcher, installed_swaps, replayers_of
 from .watch import Watch
 
 __all__ = ["Arguments", "Results", "Runner", "describe_error", "leaving_no_trace"]
 
-FEWEST_WARM_UP_RUNS = 2  # a step is traced with its steady tensors only once a second call has shown them
 MOST_WARM_UP_RUNS = 6  # which a setting that is just slow also gets
 # A run this much slower than the untouched one has compiled. Dynamo took 0.2 s for a tiny step on an AMD EPYC.
 _COMPILING_FACTOR = 1.5
@@ -91,22 +92,25 @@ class Runner:
         gradients.mark_graph(list(tensors_of_run(returned).values()))
         del returned
         # An input may come from an encoder that ran beforehand, whose graph must survive our backward passes.
-        outer_nodes = gradients.take_marked_nodes(list(self.forward(None).values()))
+        self.apply(None)
+        outer_nodes = gradients.take_marked_nodes(list(self.call().values()))
         self._retain_graph = bool(outer_nodes)
         self._retained_grads = gradients.save_retained_grads(outer_nodes)
 
-    def warm_up(self, prepare: Callable[[], object], usual_seconds: float) -> None:
-        """Call `prepare` and run, until a run neither takes long enough to have compiled nor installs more swaps."""
-        for count in range(1, MOST_WARM_UP_RUNS + 1):
+    def warm_up(self, prepare: Callable[[], object], usual_seconds: float = math.inf) -> None:
+        """Call `prepare` and run, until a run takes the last one's routes and neither compiles nor captures."""
+        last_routes = None
+        for _ in range(MOST_WARM_UP_RUNS):
             prepare()
-            swaps = installed_swaps(self.model)
-            has_compiled = self.run_once().seconds > _COMPILING_FACTOR * usual_seconds + _COMPILING_SECONDS
-            if count >= FEWEST_WARM_UP_RUNS and not has_compiled and installed_swaps(self.model) == swaps:
+            built = self._what_is_built()
+            with tallies.counting(self.model) as routes:
+                has_compiled = self.run_once().seconds > _COMPILING_FACTOR * usual_seconds + _COMPILING_SECONDS
+            if routes == last_routes and not has_compiled and self._what_is_built() == built:
                 return
+            last_routes = routes
 
-    def forward(self, arguments: Arguments | None) -> dict[str, Tensor]:
-        """The outputs of a run with no backward pass."""
-        self.apply(arguments)
+    def call(self) -> dict[str, Tensor]:
+        """The outputs of a run of the model as it is now, with no backward pass."""
         return tensors_of_run(self._run())
 
     def seconds(self, arguments: Arguments | None) -> float:
@@ -118,7 +122,8 @@ class Runner:
         self.apply(arguments)
         times = []
         peak = measure.peak_bytes(lambda: times.append(self.run_once().seconds), self.devices[0])
-        return times[0], peak
+        held_by_graphs = sum(replayer.nbytes for replayer in replayers_of(self.model))  # since before this run
+        return times[0], None if peak is None else peak + held_by_graphs
 
     def call_sites(self, arguments: Arguments | None) -> tuple[CallSite, ...]:
         """Where this setting's results can be recorded without changing its route."""
@@ -151,6 +156,9 @@ class Runner:
             found = backward.run(self._retain_graph)
         pairs = [(leaf, grad) for leaf, grad in zip(backward.leaves, found, strict=True) if grad is not None]
         return CompletedRun(outputs, pairs, stopwatch.seconds)
+
+    def _what_is_built(self) -> tuple[list[Swap], int]:
+        return installed_swaps(self.model), sum(replayer.captures for replayer in replayers_of(self.model))
 
     def _put_back_state(self) -> None:
         self.switcher.set_aside()

@@ -14,8 +14,9 @@ from .precision import precision_of
 from .race import Trial
 from .report import TuningReport, describe_conditions, label
 from .runner import Runner, describe_error
+from .switching import replayers_of
 
-_USUAL_PROBES = 3  # runs that looking for attention counts as: one for each level of nested modules
+_USUAL_PROBES = 2  # runs that looking for attention counts as, for a step and its attention. The rest is tracing
 
 
 def tune(runner: Runner, budget: Budget, say: Callable[[str], None]) -> TuningReport:
@@ -35,6 +36,7 @@ def tune(runner: Runner, budget: Budget, say: Callable[[str], None]) -> TuningRe
     waiting = candidates.settings(found, _backends_for(device, precision))
 
     trials: list[Trial] = []
+    refused_graphs: list[str] = []
     round_seconds = usual_seconds
     reserve = 0.0  # for the race's first rounds, and for a next trial like the last
     while waiting and budget.left() > reserve:
@@ -48,6 +50,7 @@ def tune(runner: Runner, budget: Budget, say: Callable[[str], None]) -> TuningRe
             trial.largest_error, trial.rejection, trial.note = checker.check(arguments)
             if trial.rejection is None:
                 rough_seconds, trial.peak_bytes = runner.seconds_and_peak_bytes(arguments)
+                refused_graphs += [why for each in replayers_of(runner.model) for why in each.refusals.values()]
                 round_seconds += rough_seconds
                 reserve = race.FEWEST_ROUNDS * (round_seconds + rough_seconds) + 2 * rough_seconds
         if trial.rejection is not None:
@@ -55,16 +58,22 @@ def tune(runner: Runner, budget: Budget, say: Callable[[str], None]) -> TuningRe
 
     say("timing")
     race.race(untouched, trials, functools.partial(_time_once, runner), budget)
+    winner = race.winner(untouched, trials)
     return TuningReport(
         conditions=describe_conditions(device, precision, checker.has_gradients),
         untouched=untouched,
         trials=trials,
-        winner=race.winner(untouched, trials),
+        winner=winner,
         left_out=waiting,
         passed_over=found.passed_over,
         not_put_back=dict(runner.not_put_back),
         is_for_a_list=runner.is_a_list,
-        notes=[*checker.caveats(), *found.notes(), *_environment_notes()],
+        notes=[
+            *checker.caveats(),
+            *found.notes(winner.arguments if winner else None),
+            *refused_graphs,
+            *_environment_notes(),
+        ],
     )
 
 

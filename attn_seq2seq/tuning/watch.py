@@ -16,14 +16,14 @@ from ..ops import compat
 from ..ops.modes import autocast_dtype
 from .outputs import named_tensors
 from .saved_tensors import SavedGrad
+from .steady_reads import SteadyReads
 
 _GRAD: Any = Tensor.grad
 _GRAD_ACCESS = (_GRAD.__get__, _GRAD.__set__)
-_CALLS_BACKWARD = "run calls backward; return the loss instead, and autotune will run and time the backward pass itself"
+_CALLS_BACKWARD = "run calls backward; return the loss instead, and its backward pass will be run for you"
 _STEPS_AN_OPTIMISER = "run steps an optimiser; leave that out, and return the loss or the model's outputs"
 _CALLS_NO_MODULE = (
-    "run calls none of the model's modules; give autotune the very model that run uses, "
-    "as in autotune(model, lambda: model(batch))"
+    "run calls none of the model's modules; give the very model that run uses, with a run such as lambda: model(batch)"
 )
 
 
@@ -33,6 +33,7 @@ class Watch(TorchFunctionMode):
         self.calls: collections.Counter[str] = collections.Counter()  # by the module's name
         self.dtypes: set[torch.dtype] = set()  # of the modules' results, and autocast's
         self.out_of_reach: dict[str, str] = {}  # why a module would run its own code even if it were named
+        self.steady_reads = SteadyReads(model)
         self._names = {id(module): name for name, module in model.named_modules()}
         self._grads: dict[int, SavedGrad] = {}
         self._thread = threading.get_ident()
@@ -41,7 +42,12 @@ class Watch(TorchFunctionMode):
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
         """The hooks are global, so that the model's own stay as they are."""
-        with register_module_forward_hook(self._count), register_optimizer_step_pre_hook(self._stop_optimiser), self:
+        with (
+            contextlib.closing(self.steady_reads),
+            register_module_forward_hook(self._count),
+            register_optimizer_step_pre_hook(self._stop_optimiser),
+            self,
+        ):
             yield
         if self._refusal is not None:  # run has caught it
             raise self._refusal
@@ -58,7 +64,10 @@ class Watch(TorchFunctionMode):
             self._refuse(_CALLS_BACKWARD)
         if func in _GRAD_ACCESS and args[0].is_leaf and id(args[0]) not in self._grads:
             self._grads[id(args[0])] = SavedGrad(args[0])
-        return func(*args, **(kwargs or {}))
+        result = func(*args, **(kwargs or {}))
+        if not torch.compiler.is_compiling():
+            self.steady_reads.note(func, (args, kwargs), result)
+        return result
 
     def _count(self, module: nn.Module, _inputs: Any, outputs: Any) -> None:
         name = self._names.get(id(module))
@@ -66,7 +75,7 @@ class Watch(TorchFunctionMode):
             return
         self.calls[name] += 1
         if torch.compiler.is_compiling():
-            self.out_of_reach[name] = "it runs under torch.compile; tune the model before it is compiled"
+            self.out_of_reach[name] = "it runs under torch.compile; use the model before it is compiled"
         elif compat.has_saved_tensor_hooks():
             self.out_of_reach[name] = "it is checkpointed, or runs under other hooks on saved tensors"
         for _, tensor in named_tensors(name, outputs):

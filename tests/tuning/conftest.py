@@ -2,6 +2,7 @@ import pytest
 from tunable import Clock
 
 from attn_seq2seq.ops import backends
+from attn_seq2seq.swaps.rewrite import tracer
 from attn_seq2seq.tuning import measure, race
 
 
@@ -20,6 +21,20 @@ def few_rounds(monkeypatch):
 @pytest.fixture
 def one_round(monkeypatch):
     monkeypatch.setattr(race, "_MOST_ROUNDS", 1)
+
+
+@pytest.fixture
+def traces(monkeypatch):
+    """The function of each trace that Dynamo is asked for."""
+    functions = []
+    add = tracer.Traces.add
+
+    def counted(self, function, *arguments):
+        functions.append(function)
+        return add(self, function, *arguments)
+
+    monkeypatch.setattr(tracer.Traces, "add", counted)
+    return functions
 
 
 @pytest.fixture(autouse=True)

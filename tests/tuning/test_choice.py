@@ -260,7 +260,7 @@ def test_a_closed_standard_error_is_no_obstacle(clock, few_rounds, capfd, monkey
     assert report.arguments == {} and report.untouched.peak_bytes and not capfd.readouterr().out
 
 
-def test_modules_that_are_passed_over_are_named_with_the_reason(clock, few_rounds):
+def test_the_loops_layers_that_are_passed_over_are_named_with_the_reason(clock, few_rounds):
     class Scaled(nn.Linear):
         pass
 
@@ -270,18 +270,17 @@ def test_modules_that_are_passed_over_are_named_with_the_reason(clock, few_round
             self.output = Scaled(WIDTH, 5)
             self.unused = Scaled(WIDTH, 5)
             self.encoder = nn.GRU(WIDTH, WIDTH // 2, bidirectional=True)
-            self.wrapped = nn.Linear(WIDTH, WIDTH)
-            self.wrapped.forward = self.wrapped.forward
+            self.cell.forward = self.cell.forward
 
         def forward(self, inputs):
             packed, _ = self.encoder(nn.utils.rnn.pack_sequence(inputs.unbind(1)))
-            return super().forward(self.wrapped(nn.utils.rnn.pad_packed_sequence(packed)[0]))
+            return super().forward(nn.utils.rnn.pad_packed_sequence(packed)[0])
 
     model, inputs = looper(Model)
     shown = str(clock.tune(model, lambda: model(inputs)))
     assert "output: Scaled is a subclass of Linear" in shown and "unused" not in shown
-    assert "encoder: it is bidirectional" in shown
-    assert "wrapped: its forward is set on the instance" in shown
+    assert "encoder" not in shown  # it is called once, so no edit would gain anything
+    assert "cell: its forward is set on the instance" in shown
 
 
 @pytest.mark.parametrize(

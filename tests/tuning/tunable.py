@@ -2,16 +2,19 @@
 
 import contextlib
 import math
+import warnings
 
 import torch
 from torch import nn
 
 from attn_seq2seq import autotune
 from attn_seq2seq.swaps.install import installed
+from attn_seq2seq.tuning import candidates
 from attn_seq2seq.tuning.checking import Checker
 from attn_seq2seq.tuning.measure import Budget
 from attn_seq2seq.tuning.precision import precision_of
 from attn_seq2seq.tuning.runner import leaving_no_trace
+from benchmarks.styles import ALL_STYLES
 from machine import DEVICE
 
 WIDTH = 8
@@ -39,6 +42,20 @@ def looper(kind=Looper):
     return kind().to(DEVICE), torch.randn(STEPS, 4, WIDTH, device=DEVICE)
 
 
+def tiny(name):
+    style = ALL_STYLES[name](batch=3, source=5, steps=3, width=WIDTH, encoder_width=12, words=7)
+    inputs = [input.to(DEVICE) if torch.is_tensor(input) else input for input in style.inputs]
+    return style, style.model.to(DEVICE), inputs
+
+
+def candidates_of(model, run):
+    """What `autotune` would try, with no check and no timing."""
+    with leaving_no_trace(model, run) as runner, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "accelerate ", UserWarning)
+        runner.inspect()
+        return candidates.find(runner)
+
+
 def is_accelerated(model):
     return backend_of(model) is not None
 
@@ -54,7 +71,7 @@ def checking(model, run, arguments):
     with leaving_no_trace(model, run) as runner:
         runner.inspect()
         checker = Checker(runner, precision_of(runner.model, DEVICE, runner.watch.dtypes), Budget(math.inf))
-        runner.warm_up(lambda: runner.apply(arguments), usual_seconds=math.inf)
+        runner.warm_up(lambda: runner.apply(arguments))
 
         def check_now():
             result = checker.check(arguments)
