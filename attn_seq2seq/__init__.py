@@ -7,7 +7,7 @@ from .ops.attention.functional import FusedAttention, attend
 from .ops.attention.memory import AttentionMemory
 from .ops.attention.scores import Additive, Dot
 from .swaps import accelerate, restore
-from .tuning import autotune
+from .tuning import autotune, explain
 
 __version__ = "0.2.0"  # setup.py reads this line
 
@@ -21,6 +21,7 @@ __all__ = [
     "accelerate",
     "attend",
     "autotune",
+    "explain",
     "restore",
     "search",
 ]

@@ -1,4 +1,4 @@
-"""`autotune` tries the settings of `accelerate` on the user's own run, checks each, and keeps the fastest."""
+"""`autotune` keeps the fastest right setting of `accelerate` for the user's run, and `explain` says what ran."""
 
 import contextlib
 import numbers
@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Callable
 
 from ..swaps import Model
+from .explanation import Explanation, explain_run
 from .measure import Budget
 from .report import TuningReport
 from .runner import leaving_no_trace
@@ -25,7 +26,7 @@ def autotune(model: Model, run: Callable[[], object], *, seconds: float = 60, pr
             If it was accelerated before, that setting is replaced.
         run: Takes no arguments, calls the model on a typical batch, and returns a tensor or a NumPy array, or tuples,
             lists and dicts that hold some. If one needs a gradient, the backward pass is checked and timed too.
-        seconds: No new trial starts after this long. Compiling and warming up do not count.
+        seconds: No new trial starts after this long. Tracing, compiling, capturing and warming up do not count.
         progress: Whether to say on standard error what is being tried.
 
     Returns:
@@ -37,6 +38,22 @@ def autotune(model: Model, run: Callable[[], object], *, seconds: float = 60, pr
         report = tune(runner, Budget(seconds), _say if progress else lambda _: None)
     runner.keep(report.arguments)
     return report
+
+
+def explain(model: Model, run: Callable[[], object]) -> Explanation:
+    """Say what an accelerated model really runs: what is fused, replayed or taken over, and why the rest is not.
+
+    The model's state is put back, also after an error, and its setting stays.
+
+    Args:
+        model: What was given to `accelerate` or `autotune`: a module, or a list or tuple of them.
+        run: Takes no arguments, calls the model on a typical batch, and returns its results, as for `autotune`.
+
+    Returns:
+        An explanation to print. Its counts are of one run, after a warm-up.
+    """
+    with leaving_no_trace(model, run) as runner:
+        return explain_run(runner)
 
 
 def _check_seconds(seconds: object) -> None:
