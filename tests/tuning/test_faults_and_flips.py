@@ -11,7 +11,8 @@ from tunable import WIDTH, Looper, check, checking, looper
 from attn_seq2seq.ops.attention.factors import AttentionFactors, SharedGradients
 from attn_seq2seq.ops.cells import affine, embedding, linear, step
 from attn_seq2seq.swaps import LAYERS
-from benchmarks.styles import STYLES
+from attn_seq2seq.tuning.switching import Switcher
+from benchmarks.styles import ALL_STYLES
 from machine import DEVICE, HAS_GPU
 
 KEY_WIDTH = 16
@@ -67,11 +68,14 @@ def autocast(is_on):
     return torch.autocast(DEVICE.type, torch.bfloat16, enabled=is_on)
 
 
-def with_a_relu_network(name, seed, is_autocast=False, dtype=torch.float32, **sizes):
-    """A style's model in a list with a network that follows it, a run of both, and the attention's name."""
+def with_a_relu_network(name, seed, is_autocast=False, dtype=torch.float32, reused=None, **sizes):
+    """A style's model in a list with a network that follows it, a run of both, and the attention's name.
+
+    If `reused` is such a list, it gets this seed's weights and is given again.
+    """
     torch.manual_seed(seed)
     sizes = {"batch": 4, "source": 7, "steps": 4, "width": KEY_WIDTH, "encoder_width": VALUE_WIDTH, "words": 12} | sizes
-    style = STYLES[name](**sizes)
+    style = ALL_STYLES[name](**sizes)
     inputs = [each.to(DEVICE) if torch.is_tensor(each) else each for each in style.inputs]
     inputs = [each.to(dtype) if torch.is_tensor(each) and each.is_floating_point() else each for each in inputs]
     inputs[0].requires_grad_()
@@ -81,12 +85,15 @@ def with_a_relu_network(name, seed, is_autocast=False, dtype=torch.float32, **si
     hidden = 8 * sizes["width"]
     layers = nn.Linear(width, hidden), nn.ReLU(), nn.Linear(hidden, hidden), nn.ReLU(), nn.MaxPool1d(2)
     network = nn.Sequential(*layers).to(DEVICE, dtype)
+    if reused is not None:
+        nn.ModuleList(reused).load_state_dict(nn.ModuleList([model, network]).state_dict())
+        model, network = reused
 
     def run():
         with autocast(is_autocast):
             return network(style.run(model, *inputs)[0])
 
-    return [model, network], run, f"0.{style.attention}"
+    return [model, network], run, f"0.{style.attention}".rstrip(".")
 
 
 # (the gradients, the setting, the model's options, the fault's factor)
@@ -133,19 +140,34 @@ def test_a_small_fault_in_any_one_gradient_is_rejected_if_float64_has_it_too(cas
     assert not missed_faults(case, seed, factor=1.05, in_float64=True)
 
 
+def share_stand_ins(monkeypatch):
+    """Let the checks of one model share their traces, as the settings of one `autotune` do."""
+    stand_ins = {}
+
+    class Sharing(Switcher):
+        def __init__(self, model):
+            super().__init__(model)
+            self._stand_ins = stand_ins
+
+    monkeypatch.setattr("attn_seq2seq.tuning.runner.Switcher", Sharing)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("backend", ["eager", pytest.param("triton" if HAS_GPU else "numba", marks=pytest.mark.numba)])
 @pytest.mark.parametrize("is_coarse", [False, True])
-@pytest.mark.parametrize("name", STYLES)
-def test_no_right_setting_is_rejected_over_ten_seeds(name, is_coarse, backend):
+@pytest.mark.parametrize("name", ALL_STYLES)
+def test_no_right_setting_is_rejected_over_ten_seeds(name, is_coarse, backend, traces, monkeypatch):
     # The pointer-generator's own `scatter_add` raises under a CPU's autocast.
     coarse = {"dtype": torch.bfloat16} if name == "pointer_generator" else AUTOCAST
+    share_stand_ins(monkeypatch)
+    models = None
     for seed, has_layers in itertools.product(range(10), (False, True)):
-        models, run, attention = with_a_relu_network(name, seed, **(coarse if is_coarse else {}))
+        models, run, attention = with_a_relu_network(name, seed, reused=models, **(coarse if is_coarse else {}))
         place = LINEAR_AND_EMBEDDING["linear weight"] if has_layers else ATTENTION["query"]
         with planted(place, lambda grad: grad) as formed:
             assert check(models, run, backend=backend, layers=has_layers, attention=attention).rejection is None
         assert formed
+    assert len(traces) <= 12  # up to three kinds of call, with layers and without, in two precisions
 
 
 class AtAKink(Looper):
