@@ -89,7 +89,7 @@ class AttentionSwap(ClassSwap):
         features: Tensor | None = None,
         scale: float = 1.0,
     ) -> tuple[Tensor, Tensor]:
-        """(context, weights). The mask must be a tensor of our own, since the caller may edit theirs unseen."""
+        """Give (context, weights). The mask must be a tensor of our own, since the caller may edit theirs unseen."""
         self.note_taken()
         autocast = autocast_dtype(device_type_of(keys))
         score = Score()

@@ -1,4 +1,4 @@
-"""Torch's own layers. Each is still called, so its hooks run."""
+"""The swaps for torch's own layers. Each module is still called, so its hooks run."""
 
 from collections.abc import Sequence
 from typing import Any, ClassVar
@@ -65,12 +65,11 @@ class Linear(_Layer):
 
 
 def linear_step(backend: str, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | None:
-    """`functional.linear` on our path, for plain tensors. None if they do not fit, which torch then reports."""
+    """Run `functional.linear` on our path. It gives None if the tensors do not fit, so that torch can report that."""
     if not (gate.product_fits(input, weight, inner_axis=1) and input.is_floating_point()):
         return None
-    if (input.dtype != weight.dtype and not {input.dtype, weight.dtype} <= CAST_BY_AUTOCAST) or would_repeat_casts(
-        weight
-    ):
+    dtypes_agree = input.dtype == weight.dtype or {input.dtype, weight.dtype} <= CAST_BY_AUTOCAST
+    if not dtypes_agree or would_repeat_casts(weight):
         return None
     if torch.is_grad_enabled():
         loop = loops.over_weights(LinearLoop, (weight, bias), backend)
@@ -108,7 +107,7 @@ class Embedding(_Layer):
 
 
 def embedding_step(tokens: Tensor, weight: Tensor, padding: int | None) -> Tensor | None:
-    """A plain lookup on our path. None if the tensors do not fit, which torch then reports."""
+    """Run a plain lookup on our path. It gives None if the tensors do not fit, so that torch can report that."""
     if not (gate.admits(weight.device, weight, tokens) and weight.dim() == 2 and weight.is_floating_point()):
         return None
     if padding is not None and not 0 <= padding < len(weight):
@@ -118,7 +117,7 @@ def embedding_step(tokens: Tensor, weight: Tensor, padding: int | None) -> Tenso
 
 
 def cell_step(cell: Cell, backend: str, input: Tensor, state: State, weights: Weights) -> State | None:
-    """One step of one layer on our path, for an admitted input and state. None if the weights do not fit them."""
+    """Run one step of one layer, on tensors that the gate has admitted. It gives None if the weights do not fit."""
     if not torch.is_grad_enabled():  # there is no loop to find
         if not (gate.admits(input.device, *weights) and _agree(form_of(cell, weights), input, state)):
             return None
@@ -135,7 +134,7 @@ def cell_step(cell: Cell, backend: str, input: Tensor, state: State, weights: We
 def layers_step(
     cell: Cell, backend: str, input: Tensor, state: State, weights: Sequence[Weights], time_axis: int, dropout: float
 ) -> tuple[Tensor, State] | None:
-    """`cell_step` through each layer of a GRU or an LSTM, with dropout between them. It gives (output, state)."""
+    """Run one step of each layer of a GRU or an LSTM, with dropout between them. It gives (output, state)."""
     # Torch copies what is strided, and gives results of their own. So the caller may edit any of these.
     output = input.squeeze(time_axis).contiguous()
     states: list[State] = []
@@ -156,7 +155,7 @@ def _split_layers(part: Tensor) -> Sequence[Tensor]:
 
 
 def _join_layers(parts: tuple[Tensor, ...]) -> Tensor:
-    """Most have one layer, for which stacking would be a fifth of a small step."""
+    """Stack the layers' states. Most models have one layer, where `torch.stack` would be a fifth of a small step."""
     return parts[0].unsqueeze_(0) if len(parts) == 1 else torch.stack(parts)
 
 

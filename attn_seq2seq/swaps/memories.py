@@ -21,9 +21,9 @@ class Score(NamedTuple):
 
 
 def can_keep_a_memory(keys: Tensor, values: Tensor) -> bool:
-    """Not in a checkpointed step, which must run the same ops both times.
+    """True if one memory may serve several steps. A checkpointed step needs its own, to run the same ops both times.
 
-    Without gradients, only if the kernels read the tensors in place: a streaming decoder may edit them unseen.
+    Without gradients the kernels must read the tensors in place, since a streaming decoder may edit them unseen.
     """
     if compat.has_saved_tensor_hooks():
         return False
@@ -36,7 +36,7 @@ def can_keep_a_memory(keys: Tensor, values: Tensor) -> bool:
 
 
 def make_memory(keys: Tensor, values: Tensor, *score: Any, **options: Any) -> AttentionMemory:
-    """Where torch's ops would save a cast, or nothing, the caller may edit the original before backward."""
+    """Make a memory that copies whatever torch's ops would not have saved, since the caller may edit that."""
     if torch.is_grad_enabled():
         score = tuple(map(own_copy, score))
         values = cast(values, autocast_dtype(device_type_of(keys)) or values.dtype)
@@ -56,7 +56,7 @@ class _KeptMemory(NamedTuple):
 def kept_memory(
     module: object, keys: Tensor, values: Tensor, score: Score, scale: float, backend: str
 ) -> AttentionMemory:
-    """The same memory for as long as the module brings the same tensors, unedited."""
+    """Give the same memory for as long as the module brings the same tensors, unedited."""
     tensors = (keys, values, *score)
     marks = [scale, *[_mark(tensor) for tensor in tensors if tensor is not None]]
     # The CPU's backends lay the parameters out anew, once per memory, and would miss an edit through `.data`.
@@ -73,6 +73,6 @@ def kept_memory(
 
 
 def _mark(tensor: Tensor) -> object:
-    """Unlike a `gate.Stamp`, it does not keep the tensor alive."""
+    """Describe the tensor's identity and version. Unlike a `gate.Stamp`, this does not keep it alive."""
     form = tensor.shape, tensor.stride(), tensor.dtype, tensor.requires_grad
     return id(tensor), gate.version(tensor), tensor.data_ptr(), form

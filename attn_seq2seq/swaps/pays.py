@@ -1,8 +1,8 @@
-"""The one rule for when "auto" takes over a call. A named backend is never weighed; limits on memory hold for all.
+"""The one rule for whether "auto" takes over a call. A named backend always does, within the limits on memory.
 
-It goes by sizes, device and mode, and never by a clock, so that results repeat. Each `may_` question reads as little as
-it can, so that a no costs next to nothing. The CPU's thresholds come from the layer sweep of docs/benchmarks.md. The
-GPU's are estimates of host time, since no GPU has been timed.
+The rule goes by sizes, device and mode, and never by a clock, so that results repeat. Each `may_` function is a first
+test that costs next to nothing. Unless a comment says otherwise, the CPU's thresholds were measured with the layer sweep
+of docs/benchmarks.md, on AMD's Zen 3 and Intel's Emerald Rapids. The GPU's are estimates, since no GPU has been timed.
 """
 
 import enum
@@ -51,17 +51,17 @@ def _could_be_capturing() -> bool:
 
 
 def _threads() -> int:
-    """What torch's ops lose is shared among the threads, and what our Python costs is not."""
+    """The number by which a gain is divided: torch's ops are shared among the threads, and our Python is not."""
     return min(torch.get_num_threads(), 8)
 
 
 def _has_a_plain_size(input: Any) -> bool:
-    """Whether it may be asked for `nbytes`, which no tracer records."""
+    """True if the input may be asked for `nbytes`, which no tracer records."""
     return not torch.compiler.is_compiling() and type(input) is Tensor and input.layout is torch.strided
 
 
 def _thin_rows(elements: int) -> range:
-    """On how many rows the thin product gains more than asking for it costs, for a weight of so many elements."""
+    """The row counts at which the thin product gains more than its checks cost, for a weight of this size."""
     return range(3 if IS_INTEL else 1 if elements >= UNCACHED_WEIGHT else 2, MOST_THIN_ROWS + 1)
 
 
@@ -77,7 +77,7 @@ def _is_thin(backend: str, rows: int, weight: Tensor) -> bool:
 
 
 def why_not(like: Any) -> str:
-    """The reason for a no, for whoever asks."""
+    """Explain why a call on such a tensor was left to torch."""
     if not gate.is_ordinary(like) or gate.is_traced():
         return "it runs under a tracer, or its tensors are not plain ones"
     place = _place(like)
@@ -102,11 +102,11 @@ _DEFERS_A_THIN_LINEAR_FROM = 190_000
 _THIN_PAYS_FROM = 2 * LARGE_WEIGHT  # where it gains more than the checks before it cost
 _TRAINS_THIN_FROM = _THIN_PAYS_FROM if IS_INTEL else LARGE_WEIGHT
 _TRAINS_A_LINEAR_FROM = min(_DEFERS_A_LINEAR_FROM, _TRAINS_THIN_FROM)
-_FEW_FACTORS = 1 << 16  # elements, which may wait however small their weight is
+_FEW_FACTORS = 1 << 16  # elements, which may be deferred however small their weight is; not measured
 
 
 def linear(backend: str, elements: int, input: Any, weight: Any) -> Verdict:
-    """The one verdict on a linear layer's call. `elements` is the weight's size, from which most get their no."""
+    """Decide on a linear layer's call. Most are declined by `elements` alone, which is the weight's size."""
     is_training = torch.is_grad_enabled()
     if not is_training and elements < _THIN_PAYS_FROM:  # all that there is to gain is the thin product
         return Verdict.NO
@@ -144,7 +144,7 @@ def _linear_in_training(shape: torch.Size, rows: int, place: _Place, is_fp32: bo
 
 
 def embedding(backend: str, elements: int, tokens: Any, weight: Any) -> Verdict:
-    """The one verdict on a lookup in a table of so many elements."""
+    """Decide on a lookup in a table of so many elements."""
     if not torch.is_grad_enabled():
         return Verdict.NO
     is_named = backends.is_named(backend)
@@ -166,13 +166,13 @@ def embedding(backend: str, elements: int, tokens: Any, weight: Any) -> Verdict:
 
 
 def _are_plain(input: Any, weight: Any) -> bool:
-    """Whether their sizes may be read, which a tracer would record."""
+    """True if the tensors' sizes may be read, which a tracer would record."""
     is_plain = type(input) is Tensor and type(weight) in (nn.Parameter, Tensor)
     return is_plain and not input.is_nested and not gate.is_traced()
 
 
 def _is_trained(weight: Tensor) -> bool:
-    """Not one that a hook makes anew at each call."""
+    """False for a frozen weight, and for one that a hook makes anew at each call."""
     return weight.is_leaf and weight.requires_grad
 
 
@@ -184,7 +184,8 @@ def _outweighs_its_factors(elements: int, factors: int, overhead: int) -> bool:
 # Cells, by the width of their state.
 
 _TRAINS_A_CELL_FROM = {_Place.NUMBA: 96 if IS_INTEL else 192, _Place.CPU_WITHOUT_NUMBA: 320}
-_INFERS_A_CELL_FROM = 384  # and it trains there on any number of rows
+_INFERS_A_CELL_FROM = 384
+_TRAINS_ON_ANY_ROWS_FROM = 384  # a narrower cell gains only with 8 units for each row
 _HAS_ONEDNN = torch.backends.mkldnn.is_available()
 _BEATS_ONEDNN_FROM = {_Place.NUMBA: 64, _Place.CPU_WITHOUT_NUMBA: 160}  # it copies `nn.LSTM`'s weights at every call
 
@@ -210,14 +211,13 @@ def cell(backend: str, rows: int, weight_hh: Tensor, replaces_onednn: bool) -> b
     if place not in _TRAINS_A_CELL_FROM:
         return place is _Place.GPU_IN_A_GRAPH and is_trained
     width = weight_hh.shape[-1]
-    if (
-        weight_hh.dtype != torch.float32 or not can_defer_gradients()
-    ):  # conversions, or a second run, then eat the gates' gain
+    # Conversions, or a checkpoint's second run, use up what the fused gates gain.
+    if weight_hh.dtype != torch.float32 or not can_defer_gradients():
         place = _Place.CPU_WITHOUT_NUMBA
     elif replaces_onednn and width >= max(_BEATS_ONEDNN_FROM[place], 2 * rows) and _HAS_ONEDNN:
         return True
     if is_trained:
-        return width >= _TRAINS_A_CELL_FROM[place] and width >= min(8 * rows, _INFERS_A_CELL_FROM)
+        return width >= _TRAINS_A_CELL_FROM[place] and width >= min(8 * rows, _TRAINS_ON_ANY_ROWS_FROM)
     return width >= _INFERS_A_CELL_FROM and _is_thin("auto", rows, weight_hh)
 
 
@@ -242,11 +242,11 @@ _RATES = {
     (_Place.GPU, True): _Rates(0.025, 0.02, 0.008),
 }
 _MULTIPLY_ADD = {"cpu": 0.025e-9, "other": 0.00005e-9}
-_CHECKSUM = 0.3e-9  # per element of a watched tensor, at each step on a CPU
+_CHECKSUM = 0.2e-9  # per element and step, as the captioning style showed on a Zen 3
 _A_FUSED_CALL = 250e-6  # of a library's attention, with the checks before it
-_A_TRACED_HALF = 60e-6
+_A_TRACED_HALF = 60e-6  # this and the next are estimates, under which the tutorial's style gains on a Zen 3
 _A_HOISTED_CALL = 30e-6
-_SMALLEST_ATTENTION = 1 << 15  # elements, under which nothing could pay
+_SMALLEST_ATTENTION = 1 << 15  # elements, under which these rates could never cover those costs
 
 
 def _with_backward(cost: float) -> float:
@@ -259,7 +259,7 @@ def may_take_attention(backend: str, keys: Any) -> bool:
 
 
 def attention(backend: str, keys: Tensor, values: Tensor, is_additive: bool, is_kept: bool) -> bool:
-    """For a library's. On a GPU one launch stands for several, so there it always pays if its memory is kept."""
+    """Decide on a library's attention. On a GPU one launch replaces several, so it gains if its memory is kept."""
     if backends.is_named(backend):
         return True
     place = _place(keys)
@@ -273,7 +273,7 @@ def attention(backend: str, keys: Tensor, values: Tensor, is_additive: bool, is_
 
 
 def may_trace(backend: str, largest: Tensor) -> bool:
-    """Whether a step with no larger tensor could gain. On a GPU any may be captured, and must be traced before."""
+    """True if a step with no larger tensor could gain. On a GPU any may be captured, so each is traced."""
     return backends.is_named(backend) or not largest.is_cpu or largest.numel() >= _SMALLEST_ATTENTION
 
 
@@ -282,14 +282,14 @@ def has_kernels(backend: str, like: Tensor) -> bool:
 
 
 def half(backend: str, like: Tensor, elements: int, is_additive: bool, is_matmul: bool) -> bool:
-    """Whether to fuse a traced score or weighted sum, over keys or values of so many elements."""
+    """Decide whether to fuse a traced score or weighted sum, over keys or values of so many elements."""
     if backends.is_named(backend) or is_capturing(like.device):
         return True
     return _gain_of_fusing(like, elements, is_additive, is_matmul) > _with_backward(_A_TRACED_HALF)
 
 
 def hoisting(backend: str, like: Tensor, elements: int, multiply_adds: int) -> bool:
-    """Whether to project a steady input of so many elements once per loop."""
+    """Decide whether to project a steady input of so many elements once per loop."""
     if backends.is_named(backend) or is_capturing(like.device):
         return True
     products = 3 if torch.is_grad_enabled() else 1

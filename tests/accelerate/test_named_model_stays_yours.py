@@ -630,3 +630,11 @@ def test_torch_compile_with_graph_breaks():
     assert_alike(
         lambda model: train(model, lambda own, x: torch.compile(own, backend="eager")(x, 2)), plain, fast, ours=()
     )
+
+
+@pytest.mark.filterwarnings("error:accelerate runs")
+@pytest.mark.parametrize("norm", ["weight_norm", "spectral_norm"])
+def test_a_parametrised_key_layer(norm):
+    model = Loop()
+    getattr(nn.utils.parametrizations, norm)(model.attention.key)
+    assert_fused(train, model, ALL_PARTS if norm == "weight_norm" else {"weighted sum"})  # the other's weight moves

@@ -205,6 +205,28 @@ def test_a_step_that_cannot_be_replayed_is_still_fused_and_gets_one_warning(grap
     assert [reason in str(each.message) for each in caught] == [True] and found_in(fast, "step") == ALL_PARTS
 
 
+@pytest.mark.parametrize("watch", [torch.Tensor.retain_grad, lambda weights: weights.register_hook(torch.sign)])
+def test_weights_whose_gradient_is_watched_keep_all_of_it(graphs, watch):
+    class Watching(Loop):
+        def step(self, state, encoded):
+            weights = self.attention.weights(self.attention.scores(state, encoded))
+            return self.cell((weights[..., None] * encoded).sum(1), state), weights
+
+        def forward(self, encoded):
+            state, self.alignment = encoded.mean(1), []
+            for _ in range(T):
+                state, weights = self.step(state, encoded)
+                watch(weights)
+                self.alignment.append(weights)
+            return state
+
+    def program(model):
+        return train(model), [weights.grad for weights in model.alignment if weights.retains_grad]
+
+    with pytest.warns(RuntimeWarning, match="gradient is hooked or retained"):
+        assert_replayed(graphs, 0, program, *replayed_twins(Watching()))
+
+
 def test_a_numpy_scalar_is_no_obstacle(graphs):
     def weights(self, scores):
         return (scores / np.sqrt(scores.size(1)) / self.root).softmax(1)

@@ -92,7 +92,7 @@ def traced_objects() -> list[object]:
 
 
 def failure_in(error: BaseException) -> tuple[str, list[Any]]:
-    """(Dynamo's own first line, the frames of the traced code)"""
+    """Give the first line of Dynamo's message, and the frames of the code that it was tracing."""
     inner = getattr(error, "inner_exception", error)
     return (str(inner).strip() or type(inner).__name__).splitlines()[0], getattr(error, "real_stack", None) or []
 

@@ -19,14 +19,14 @@ from attn_seq2seq_kernels.interface import CHECKSUM_BLOCK
 
 from ...ops import backends, gate
 
-_SUMS_FROM = 1 << 16  # bytes. Under this a copy is as quick to compare, on a Zen 3.
+_SUMS_FROM = 1 << 16  # bytes. A smaller tensor is copied, which spares a kernel's call; not measured.
 _ALL_MEMORY = ctypes.c_char * (sys.maxsize >> 8)
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 unanswered: collections.deque[tuple[Tensor, Any, str]] = collections.deque()  # (whether it differs, event, name)
 
 
 class _NoChecksums:
-    """Stands in for the kernel once it has failed. No two of its answers are equal."""
+    """Stands in for the kernel once that has failed. Each check then fails, so each step starts a new loop."""
 
     checksums = staticmethod(lambda start, blocks: None)
 
@@ -95,5 +95,5 @@ def raise_if_edited() -> None:
 
 
 def _bits(tensor: Tensor) -> Tensor:
-    """NaN would differ from itself."""
+    """View the tensor as integers, since NaN would differ from itself."""
     return tensor.detach().view(_INTEGERS.get(tensor.itemsize, tensor.dtype))

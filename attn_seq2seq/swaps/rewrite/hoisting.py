@@ -72,7 +72,7 @@ def new_loan() -> Any:
 
 
 def lend(loan: Any, *results: Tensor) -> tuple[Tensor, ...]:
-    """The same values. They keep the loan until their backward pass has ended."""
+    """Give aliases of the results that keep the loan until their backward pass has ended."""
     return _Lend.apply([loan], *results) if loan.graphs else results
 
 

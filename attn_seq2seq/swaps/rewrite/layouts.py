@@ -16,7 +16,7 @@ Layout = tuple[tuple[Factor, ...], ...]
 
 
 class NoMatchError(Exception):
-    """This call is no part of any pattern, so it runs as it was written."""
+    """A call is no part of any pattern, so it runs as it was written."""
 
 
 def require(condition: object) -> None:
@@ -55,7 +55,7 @@ def permute(layout: Layout, order: Shape) -> Layout:
 
 
 def tile(layout: Layout, shape: Shape) -> Layout:
-    """Repeated up to `shape`. A broadcast is the case where only axes of size 1 grow."""
+    """Repeat the layout up to `shape`. A broadcast is the case where only axes of size 1 grow."""
     layout = ((),) * (len(shape) - len(layout)) + layout
     counts = [wanted // size for wanted, size in zip(shape, shape_of(layout), strict=True)]
     return tuple(axis if count == 1 else ((count, 0), *axis) for axis, count in zip(layout, counts, strict=True))
@@ -75,7 +75,7 @@ class Axis(NamedTuple):
 
 
 def common_axes(layouts: tuple[Layout, ...]) -> tuple[Axis, ...]:
-    """For layouts of one shape."""
+    """Split layouts of one shape into the factors that they have in common."""
     found: list[Axis] = []
     for within, runs in enumerate(zip(*layouts, strict=True)):
         ends = {end for run in runs for end in itertools.accumulate((size for size, _ in run), operator.mul)}

@@ -103,7 +103,7 @@ class Matches:
                 self.forms[node] = found
 
     def _may_be_skipped(self, node: Node, form: Form) -> bool:
-        """If not, its users see it as a leaf."""
+        """True if the node's users may look through it to its form. Otherwise they see it as a leaf."""
         program = self.program
         is_hidden = form.activation is not None
         if node in program.exposed or program.is_edited(node, after=program.position[node]):

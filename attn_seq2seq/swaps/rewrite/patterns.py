@@ -20,7 +20,7 @@ Group = Sequence[Axis]
 
 
 class Half(NamedTuple):
-    """Each term's layout is the one that a memory takes."""
+    """A score or a weighted sum. Each of its terms has the layout that a memory takes."""
 
     large: Term  # (B,S,K); for a product, the last axis is the one that is summed over
     small: tuple[Term, ...]  # their sum is the query, or the weights
@@ -35,7 +35,7 @@ class Half(NamedTuple):
 
 
 def halves_of(contraction: Contraction) -> list[Half]:
-    """The ways to read it, likeliest first. The caller knows which tensors are steady."""
+    """List the ways to read a contraction, likeliest first. The caller knows which tensors are steady."""
     form = contraction.form
     assert form.factor is not None
     terms = (*form.terms, form.factor)
@@ -104,7 +104,7 @@ def _roles(terms: Sequence[Term]) -> Iterator[tuple[int, int | None]]:
 
 
 def _split(axes: Group, terms: Sequence[Term], large: int, small: list[int]) -> tuple[list[Group], list[Group], Group]:
-    """(the batch, as two groups if it has heads; the queries, if there are several; the large operand's own axes)"""
+    """Sort axes into the batch, which is two groups if it has heads; the queries; and the large operand's own."""
     batch = [axis for axis in axes if axis.steps[large] and any(axis.steps[index] for index in small)]
     queries = [axis for axis in axes if not axis.steps[large]]
     own = [axis for axis in axes if axis not in batch and axis not in queries]
@@ -119,14 +119,14 @@ def _laid_out(terms: Sequence[Term], index: int, groups: Sequence[Group]) -> Ter
 
 
 def _result(contraction: Contraction, others: Group, groups: Sequence[Group]) -> Layout:
-    """From a memory's result, whose axes are these groups, to the one that the module expects."""
+    """Lay out a memory's result, whose axes are these groups, as the step expects it."""
     order = [axis for group in groups for axis in group]
     steps = {axis: math.prod(later.size for later in order[index + 1 :]) for index, axis in enumerate(order)}
     return reshape((tuple((axis.size, steps[axis]) for axis in others),), contraction.result.shape)
 
 
 def _features(layer: Projection, layout: Layout) -> Layout:
-    """As the layer's result is laid out, with its inputs in place of its outputs."""
+    """Lay out the layer's input as its result is laid out."""
     channel = len(layer.shape) - 1 if layer.convolution is None else 1
     require(layout[-1] == dense(layer.shape)[channel])
     width, span = layer.shape[channel], math.prod(layer.shape[channel:])

@@ -71,7 +71,7 @@ class Planner:
         return self.writer.call(node.name, function, *args, kwargs=kwargs, has_effects=has_effects)
 
     def _layer_call(self, node: Node, args: Sequence[Any]) -> tuple[Any, ...] | None:
-        """Our function for a layer that a loop calls at every step, and its arguments after the backend."""
+        """Give our function for a layer that a loop calls at every step, and its arguments after the backend."""
         program = self.program
         weights = program.parameters.intersection(node.all_input_nodes)
         if (
@@ -134,7 +134,7 @@ class Planner:
         return self._arranged(whole, source.shape, layout)
 
     def _weight(self, layer: Projection, reader: Node) -> Variable:
-        """As (outputs, inputs, ...)."""
+        """Give the layer's weight as (outputs, inputs, ...)."""
         weight = self._leaf(layer.weight, reader)
         weight = self.writer.share("weight", "t", weight) if layer.is_transposed else weight
         if layer.columns is None:
@@ -168,7 +168,7 @@ class Planner:
         return total
 
     def _hoisted(self, node: Node) -> Variable | None:
-        """A layer whose result is needed after all, with its steady terms done once. None if it has none."""
+        """Write a layer whose result is needed, with its steady terms done once. It gives None if there are none."""
         terms = self.matches.layers.get(node, Form(())).terms
         layers: list[Any] = [term.source for term in terms if self.matches.is_steady(term.source, node)]
         if not layers or node in self.matches.from_parameters or node in self.program.exposed:
@@ -281,7 +281,7 @@ class Planner:
         return self.writer.share("memory", LoopWork.memory, self.loop, settings, *tensors)
 
     def _query(self, half: Half, node: Node) -> Variable:
-        """Or the weights."""
+        """Write a score's query, or a sum's weights."""
         parts = [self._term(term, node) for term in half.small]
         if half.location is not None and half.location.bias is not None:
             parts.append(self._leaf(half.location.bias, node))

@@ -109,7 +109,7 @@ def _root_of(program: Program, node: Node) -> Node:
 
 
 def _write_after(planner: Planner) -> tuple[Callable[..., Any], tuple[Variable, ...]]:
-    """(`after`, the results that it takes from `each`)"""
+    """Write `after`, and give it with the results that it takes from `each`."""
     program = planner.program
     writer = Writer()
     outside = {node: writer.variable("input") for node in program.inputs}

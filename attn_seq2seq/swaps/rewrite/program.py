@@ -1,6 +1,7 @@
 """A traced graph, with what each node may share, edit and expose. It serves every copy of a module, at any sizes."""
 
 import collections
+import functools
 import math
 from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
@@ -142,6 +143,20 @@ class Program:
         for node in reversed(self.nodes):
             if node in self.exposed:
                 self.exposed.update(filter(self._may_be_a_results_base, node.all_input_nodes))
+
+    @functools.cached_property
+    def results_read_inside(self) -> list[int]:
+        """The places of the results from which the step itself computes something new."""
+        storage = self.storage.get
+        read = {
+            storage(own) for node in self.nodes[:-1] for own in node.all_input_nodes if storage(own) != storage(node)
+        }
+        results: Any = self.nodes[-1].args[0]
+        return [
+            at
+            for at, node in enumerate(results)
+            if node in self.storage and storage(node) in read and not self.is_an_input(node)
+        ]
 
     def _may_be_a_results_base(self, node: Node) -> bool:
         if node not in self.storage:  # a list of tensors, such as `chunk` gives

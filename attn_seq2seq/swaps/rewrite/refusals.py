@@ -5,6 +5,7 @@ import itertools
 import os
 import random
 import sys
+import sysconfig
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from types import CodeType
@@ -55,9 +56,15 @@ def check_code(code: Sequence[CodeType], objects: Sequence[object]) -> None:
 
 
 def users_code(code: Iterable[CodeType]) -> list[CodeType]:
-    return [own for own in code if not own.co_filename.startswith(_NOT_THE_USERS)]
+    return [own for own in code if _is_the_users(own.co_filename)]
 
 
 def users_line(frames: Sequence[tuple[str, object]]) -> str:
     """The last of these files and lines that is the user's, as " (file:line)"; or nothing."""
-    return next((f" ({file}:{line})" for file, line in reversed(frames) if not file.startswith(_NOT_THE_USERS)), "")
+    return next((f" ({file}:{line})" for file, line in reversed(frames) if _is_the_users(file)), "")
+
+
+def _is_the_users(file: str) -> bool:
+    """False for torch's files, these swaps' and Python's own. Other libraries count as the user's."""
+    is_pythons = file.startswith(sysconfig.get_path("stdlib")) and "-packages" not in file
+    return not (is_pythons or file.startswith(_NOT_THE_USERS))

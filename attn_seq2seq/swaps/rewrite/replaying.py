@@ -1,25 +1,34 @@
 """Which calls of a named step are replayed from CUDA graphs."""
 
 import threading
+import weakref
 from collections.abc import Sequence
 from fractions import Fraction
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ...replay import Replayer, ReplayLoop, can_replay
 from .findings import NO_GPU
 from .plans import Plan, replay_obstacle
 from .program import Program
+from .sightings import hooks_of
 
 NOT_ASKED_FOR = "cuda_graph is off"
 _CHANGING_NUMBER = "it computes with a Python number that changes from call to call; pass that as a tensor"
+_WATCHED_RESULT = (
+    "it has a result whose gradient is hooked or retained, and a graph would leave out its use in the step"
+)
 
 
 class _LastCall(threading.local):
     def __init__(self) -> None:
         self.elements: dict[str, int] = {}  # of each input, by its name
         self.has_shrunk = False
+        self.results: list[
+            tuple[weakref.ref[Tensor], dict[int, Any]]
+        ] = []  # that the step also reads, with their hooks
         self.numbers: dict[Program, list[object]] = {}
 
 
@@ -27,6 +36,7 @@ class ReplayChoice:
     def __init__(self, replayer: Replayer | None) -> None:
         self._replayer = replayer
         self._last = _LastCall()
+        self._is_watched = False
         self._obstacles: dict[Program, str | None] = {}
 
     def obstacle(self, program: Program, inputs: Sequence[Any], has_new_inputs: bool) -> str | None:
@@ -40,7 +50,10 @@ class ReplayChoice:
         numbers = [inputs[at] for at in program.numbers_at]
         if self._last.numbers.setdefault(program, numbers) != numbers:
             self._obstacles[program] = _CHANGING_NUMBER
-        lasting = self._obstacles[program]
+        self._is_watched |= any(
+            hooks or getattr(result(), "retains_grad", False) for result, hooks in self._last.results
+        )
+        lasting = _WATCHED_RESULT if self._is_watched and torch.is_grad_enabled() else self._obstacles[program]
         if lasting is not None:
             self._replayer.log.warn(lasting)
             return lasting
@@ -51,6 +64,12 @@ class ReplayChoice:
             if has_new_inputs
             else None
         )
+
+    def note_results(self, program: Program, results: Sequence[Any]) -> None:
+        """Keep some in sight, so that the next call can tell whether the caller wants their gradients."""
+        if self._replayer is not None and torch.is_grad_enabled():
+            inner = [results[at] for at in program.results_read_inside if results[at].requires_grad]
+            self._last.results = [(weakref.ref(result), hooks_of(result)) for result in inner]
 
     def start(self, plan: Plan, shared: Sequence[Tensor]) -> ReplayLoop:
         assert self._replayer is not None

@@ -55,7 +55,7 @@ class StepRoute:
         return all([alive() is not None for alive in self._alive]) and all(map(operator.call, self._checks))  # noqa: C419
 
     def _marks_of(self, inputs: Sequence[Any]) -> list[object]:
-        """Every step asks, so each loop here runs in C."""
+        """Describe the call's sizes and steady tensors. Every step asks, so each loop here runs in C."""
         steady = list(map(inputs.__getitem__, self.plan.steady_at))
         versions = map(compat.version_of, itertools.compress(steady, self._versioned))
         return [*map(inputs.__getitem__, self._numbers_at), *map(id, steady), *map(Tensor.data_ptr, steady), *versions]

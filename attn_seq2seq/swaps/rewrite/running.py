@@ -42,7 +42,7 @@ class StepRunner:
         self._plans: collections.OrderedDict[Hashable, Plan] = collections.OrderedDict()
 
     def run(self, program: Program, inputs: Sequence[Any]) -> tuple[StepRoute, Any]:
-        """The route that the call took, and the graph's results."""
+        """Run one call of a traced graph. It gives the route that was taken, and the results."""
         like = inputs[program.like_at]
         if program.host_numbers_at:
             inputs = [float(value) if at in program.host_numbers_at else value for at, value in enumerate(inputs)]
@@ -60,6 +60,8 @@ class StepRunner:
         results = route.run(inputs)
         if route.replay_loop is not None and self._choice.has_been_refused(route.plan):
             route.is_settled = False
+        if not route.is_settled:
+            self._choice.note_results(program, results)
         if program.holds_its_loop:
             loops.end_loops_of(self, on_every_thread=False)
         return route, results
@@ -109,7 +111,7 @@ class StepRunner:
         return plan
 
     def _route(self, plan: Plan, inputs: Sequence[Any], obstacle: str | None) -> StepRoute:
-        """The plan with its `once` done. It is replayed unless there is an obstacle."""
+        """Run the plan's `once`, unless this loop has. The route is replayed if there is no obstacle."""
         if obstacle is not None and not plan.steady_at:
             return StepRoute(plan, (), obstacle)
         steady = [inputs[at] for at in plan.steady_at]
@@ -125,7 +127,7 @@ class StepRunner:
         return route
 
     def _work(self, plan: Plan, steady: list[Tensor], like: Tensor) -> LoopWork:
-        """That of the present loop, or of a new one if these are other tensors."""
+        """Give the present loop's work, or start a new loop if these are other tensors."""
         sightings = self._history.sightings.latest
         identity = [
             sightings.get(plan.program.names[at]) or (id(own), gate.version(own), own.data_ptr(), own.requires_grad)

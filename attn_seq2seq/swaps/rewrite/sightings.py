@@ -43,8 +43,7 @@ class Sighting:
         if parent is not None:
             if not self.hooks:
                 self._origins.add(parent)
-            with tensor.register_hook(print) as handle:
-                self.hooks.append(handle.hooks_dict_ref())
+            self.hooks.append(hooks_of(tensor))
 
     def _takes_another_view(self, tensor: Tensor) -> bool:
         assert self._latest is not None
@@ -81,6 +80,12 @@ class Sightings:
             if sighting.is_steady:
                 steady.append(at)
         return tuple(steady)
+
+
+def hooks_of(tensor: Tensor) -> dict[int, Any]:
+    """The tensor's gradient hooks. The dictionary also gets those that are added later, and outlives the tensor."""
+    with tensor.register_hook(print) as handle:
+        return handle.hooks_dict_ref()  # type: ignore[no-any-return]
 
 
 def check_hooks(views: Sequence[Sequence[dict[int, Any]]], name: str) -> None:
