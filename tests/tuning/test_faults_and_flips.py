@@ -6,7 +6,7 @@ import itertools
 import pytest
 import torch
 from torch import nn
-from tunable import WIDTH, Looper, check, checking, looper, skip_if_untraceable
+from tunable import WIDTH, Looper, check, checking, looper
 
 from attn_seq2seq.ops.attention.factors import AttentionFactors, SharedGradients
 from attn_seq2seq.ops.cells import affine, embedding, linear, step
@@ -159,7 +159,6 @@ def share_stand_ins(monkeypatch):
 def test_no_right_setting_is_rejected_over_ten_seeds(name, is_coarse, backend, traces, monkeypatch):
     # The pointer-generator's own `scatter_add` raises under a CPU's autocast.
     coarse = {"dtype": torch.bfloat16} if name == "pointer_generator" else AUTOCAST
-    skip_if_untraceable(name)
     share_stand_ins(monkeypatch)
     models = None
     for seed, has_layers in itertools.product(range(10), (False, True)):

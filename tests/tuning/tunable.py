@@ -4,7 +4,6 @@ import contextlib
 import math
 import warnings
 
-import pytest
 import torch
 from torch import nn
 
@@ -43,13 +42,7 @@ def looper(kind=Looper):
     return kind().to(DEVICE), torch.randn(STEPS, 4, WIDTH, device=DEVICE)
 
 
-def skip_if_untraceable(name):
-    if name == "forecasting" and torch.__version__ < "2.12":
-        pytest.skip("torch 2.11 traces an nn.LSTM's state with an axis too many, which this loop cannot take")
-
-
 def tiny(name):
-    skip_if_untraceable(name)
     style = ALL_STYLES[name](batch=3, source=5, steps=3, width=WIDTH, encoder_width=12, words=7)
     inputs = [input.to(DEVICE) if torch.is_tensor(input) else input for input in style.inputs]
     return style, style.model.to(DEVICE), inputs

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, _dynamo, fx
+from torch._decomp import decompositions
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._guards import TracingContext
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
@@ -54,10 +55,26 @@ def run_traced(entry: Callable[..., Any], *arguments: object) -> Any:
 def tracing_settings() -> Iterator[None]:
     validates = Distribution._validate_args  # which the first `torch.compile` turns off for the whole process
     try:
-        with _dynamo.config.patch(_SETTINGS), shape_settings.patch(use_duck_shape=False):  # type: ignore[attr-defined]
+        with _dynamo.config.patch(_SETTINGS), shape_settings.patch(use_duck_shape=False), _right_lstm_states():  # type: ignore[attr-defined]
             yield
     finally:
         Distribution._validate_args = validates
+
+
+@contextlib.contextmanager
+def _right_lstm_states() -> Iterator[None]:
+    """On torch 2.11 a traced `nn.LSTM` would give a state with an axis too many."""
+    own: Callable[..., Any] = decompositions.one_layer_lstm
+
+    def one_layer_lstm(*args: Any, **kwargs: Any) -> Any:
+        output, state = own(*args, **kwargs)
+        return output, tuple(part.squeeze(0) if part.dim() == 3 else part for part in state)
+
+    decompositions.one_layer_lstm = one_layer_lstm
+    try:
+        yield
+    finally:
+        decompositions.one_layer_lstm = own
 
 
 def compile_whole(entry: Callable[..., Any], backend: Callable[..., Any]) -> Callable[..., Any]:

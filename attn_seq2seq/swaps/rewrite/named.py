@@ -29,7 +29,6 @@ _MOST_TRACES = 10  # in each mode. The benchmark's styles need at most six, over
 _CALLS_PER_EXTRA_TRACE = 5000  # so that a rate may change at each epoch; not measured
 _MOST_LONE_TRACES = 3  # in each mode, of calls that differ from the one before, as a loop's first does
 _DESCRIPTION = "traced: its attention is fused, and its key projection done once per loop, where they are found"
-_LOOP_ADVICE = "; move the loop's body into a method, and name that"
 
 
 @dataclasses.dataclass
@@ -211,10 +210,8 @@ class NamedStep(Swap):
                 step = InferredStep(self.backend, name, self._has_layers, self._cuda_graph)
                 step.findings = self.findings.for_a_part()
                 install.install(part, step)
-        if isinstance(refusal, LongLoopError):
-            self.findings.note_refusal(f"{refusal}{_LOOP_ADVICE}", may_be_harmless=bool(parts) and not self._cuda_graph)
-        else:
-            self.findings.note_refusal(str(refusal), may_be_harmless=False)
+        may_be_harmless = isinstance(refusal, LongLoopError) and bool(parts) and not self._cuda_graph
+        self.findings.note_refusal(str(refusal), may_be_harmless)
 
 
 class InferredStep(NamedStep):

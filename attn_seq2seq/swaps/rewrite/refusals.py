@@ -26,6 +26,9 @@ class RefusalError(Exception):
 class LongLoopError(RefusalError):
     """A step holds a loop that is too long to unroll, or whose length changes."""
 
+    def __str__(self) -> str:
+        return f"{self.args[0]}; move the loop's body into a method, and name that"
+
 
 def state_obstacle() -> str | None:
     """Why no step may be traced, or run from a trace, in this thread's present state."""

@@ -26,6 +26,7 @@ from .refusals import LongLoopError, RefusalError, check_code, users_line
 from .spellings import SPELLINGS
 
 MOST_STEPS = 64  # of a loop within one trace. Each takes Dynamo about a fifth of a second, on a Zen 3.
+_READS_IN_ONE_STEP = 4  # of a tensor that only one step has, at most
 Runner = Callable[[Program, Sequence[Any]], Any]
 _tracing = threading.RLock()  # filters of warnings, and some of torch's settings, belong to the whole process
 
@@ -105,7 +106,6 @@ class Traces:
         with (
             _tracing,
             _quiet(),
-            _without_onednn(module),
             compat.tracing_settings(),
             self._lists.set_aside(module) as _current.set_aside,
         ):
@@ -172,24 +172,13 @@ def _limit_loops() -> None:
         if last is not None and last not in reads:
             found = reads_of(last)
             reads.update([last, *found])
-            counts.extend(reads[read] for read in found if reads[read] > 1)
+            counts.extend(reads[read] for read in found if reads[read] > _READS_IN_ONE_STEP)
             if min(counts, default=0) > MOST_STEPS:
                 _current.refusal = LongLoopError(f"it holds a loop of more than {MOST_STEPS} steps{line_of(last)}")
                 raise RuntimeError("the loop is too long")
         return create_node(*args, **kwargs)
 
     graph.create_node = create_and_count
-
-
-@contextlib.contextmanager
-def _without_onednn(module: nn.Module) -> Iterator[None]:
-    """On torch 2.11 a traced `nn.LSTM` would give a state with an axis too many."""
-    onednn: Any = torch.backends.mkldnn
-    with contextlib.ExitStack() as stack:
-        if onednn.enabled and any(isinstance(part, nn.LSTM) for part in module.modules()):
-            onednn.enabled = False
-            stack.callback(setattr, onednn, "enabled", True)
-        yield
 
 
 @contextlib.contextmanager
