@@ -6,6 +6,7 @@ A layer is *plain* if calling it would do nothing but its class's arithmetic on 
 - One that cannot be called is *folded*: its pre-hooks run once per loop, and any other hook gets a warning.
 """
 
+import functools
 import warnings
 from collections.abc import Sequence
 from types import BuiltinFunctionType, FunctionType
@@ -25,6 +26,7 @@ _FUNCTIONS: dict[type, tuple[tuple[Any, str], ...]] = {
     nn.Softmax: ((functional, "softmax"),),
 }
 _METHODS_OF_LAYERS = ("permute_hidden", "check_forward_args")  # that `nn.GRU` and `nn.LSTM` call
+_last_unpatched: dict[type, tuple[object, ...]] = {}  # those functions, when they were last found to be torch's own
 
 
 class Substitute:
@@ -59,18 +61,28 @@ def patched_function(layer: nn.Module, kind: type[nn.Module]) -> str | None:
 
 @compat.constant_in_a_graph
 def _patched_for_kind(kind: type[nn.Module]) -> str | None:
-    if not is_torchs_own(kind.forward, f"{kind.__name__}.forward"):
-        return f"nn.{kind.__name__}.forward"
-    for owner, name in _FUNCTIONS.get(kind, ()):
-        if not is_torchs_own(getattr(owner, name), name):
-            return f"{owner.__name__}.{name}"
-    recurrent = _RECURRENT_FUNCTIONS.get(kind)
-    if recurrent is not None and not is_torchs_own(compat.recurrent_function(recurrent), recurrent):
-        return f"torch's {recurrent}"
-    for name in _METHODS_OF_LAYERS if issubclass(kind, nn.RNNBase) else ():
-        if not is_torchs_own(getattr(kind, name), name):
-            return f"nn.{kind.__name__}.{name}"
+    owners, names = _functions_called_by(kind)
+    found = tuple(map(getattr, owners, names))
+    if found == _last_unpatched.get(kind):  # every step asks
+        return None
+    for owner, name, function in zip(owners, names, found, strict=True):
+        expected = f"{kind.__name__}.forward" if name == "forward" else name
+        if not is_torchs_own(function, expected):
+            return f"nn.{kind.__name__}.{name}" if owner is kind else f"{owner.__name__}.{name}"
+    _last_unpatched[kind] = found
     return None
+
+
+@functools.cache
+def _functions_called_by(kind: type[nn.Module]) -> tuple[tuple[Any, ...], tuple[str, ...]]:
+    """List the functions that a call of such a layer runs, as their owners and their names."""
+    places = [(kind, "forward"), *_FUNCTIONS.get(kind, ())]
+    if kind in _RECURRENT_FUNCTIONS and compat.RECURRENT_FUNCTIONS is not None:
+        places.append((compat.RECURRENT_FUNCTIONS, _RECURRENT_FUNCTIONS[kind]))
+    if issubclass(kind, nn.RNNBase):
+        places += [(kind, name) for name in _METHODS_OF_LAYERS]
+    owners, names = zip(*places, strict=True)
+    return owners, names
 
 
 def is_torchs_own(function: object, name: str) -> bool:

@@ -245,13 +245,8 @@ _GLOBAL_HOOKS = [
 REPLICATE = "_replicate_for_data_parallel"  # the method by which `DataParallel` copies a module
 _find(f"torch:nn.Module.{REPLICATE}")
 linear: Callable[..., Tensor] = _find("torch:_C._nn.linear", nn.functional.linear)  # which a patch does not replace
-_find("torch.nn.modules.rnn:_VF")
+RECURRENT_FUNCTIONS = _find("torch.nn.modules.rnn:_VF")  # what torch's recurrent layers call, such as `gru_cell`
 _update_flat_weights = _find("torch:nn.RNNBase._update_flat_weights")
-
-
-def recurrent_function(name: str) -> object:
-    """What torch's recurrent layers call by this name, such as "gru_cell"."""
-    return getattr(getattr(nn.modules.rnn, "_VF", None), name, None)
 
 
 def flat_weights(layers: nn.RNNBase) -> Sequence[Any]:
@@ -293,6 +288,15 @@ def attribute_of(module: nn.Module, name: str) -> Any:
     attributes = module.__dict__
     parameters = attributes["_parameters"]
     return parameters[name] if name in parameters and name not in attributes else getattr(module, name, None)
+
+
+def weight_and_bias(layer: nn.Module) -> tuple[Any, Any]:
+    """Give both attributes in one call, which matters to a small layer."""
+    attributes = layer.__dict__
+    parameters = attributes["_parameters"]
+    if "weight" in attributes or "bias" in attributes or "weight" not in parameters or "bias" not in parameters:
+        return layer.weight, layer.bias
+    return parameters["weight"], parameters["bias"]
 
 
 def is_managed_by_fsdp(module: nn.Module) -> bool:

@@ -17,6 +17,7 @@ from torch.compiler import is_dynamo_compiling
 
 from ..nn.layers import Substitute
 from ..ops import compat
+from ..ops.compat import dynamo_callback
 from .base import Swap, class_method
 
 
@@ -47,32 +48,43 @@ def _release(attributes: dict[str, Any], reference: weakref.ref[nn.Module]) -> N
             del attributes[name]
 
 
-class StandIn(Substitute):
-    """Stands for a bound method, and has its attributes. Once its swap is removed, it only calls that method."""
-
-    __slots__ = ("__dict__", "__weakref__", "_is_a_function", "_name", "installation")
-
-    def __init__(self, installation: _Installation, name: str) -> None:
-        self.installation = installation
-        self._name = name
-        self._is_a_function = inspect.isfunction(inspect.getattr_static(type(installation.module()), name))
+def _caller(installation: _Installation, name: str) -> Callable[..., Any]:
+    """Make the function that a stand-in calls."""
+    is_a_function = inspect.isfunction(inspect.getattr_static(type(installation.module()), name))
 
     @compat.never_compiled_alone
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        installation = self.installation
+    def call(*args: Any, **kwargs: Any) -> Any:
         module = installation.reference()
         if module is None:
             module = installation.successor
-        name = self._name
         function = getattr(type(module), name)
-        if is_dynamo_compiling() or compat.dynamo_callback() is not None:
-            if not self._is_a_function:
-                return class_method(module, name)(*args, **kwargs)
-            return function(module, *args, **kwargs)
+        if is_dynamo_compiling() or dynamo_callback() is not None:
+            return function(module, *args, **kwargs) if is_a_function else class_method(module, name)(*args, **kwargs)
         swap = installation.swaps.get(name)
-        if swap is not None and (function is swap.function or swap.accepts(function)):
-            return swap.run(module, *args, **kwargs)
-        return class_method(module, name)(*args, **kwargs)
+        if swap is None or not (function is swap.function or swap.accepts(function)):
+            return class_method(module, name)(*args, **kwargs)
+        if len(args) == 1 and not kwargs:  # as most layers are called, and quicker than unpacking
+            return swap.run(module, args[0])
+        return swap.run(module, *args, **kwargs)
+
+    return call
+
+
+class StandIn(functools.partial[Any], Substitute):
+    """Stands for a bound method, and has its attributes. Once its swap is removed, it only calls that method.
+
+    Dynamo guards a `partial` of a closure by its code alone, so a trace through one serves the module's copies too.
+    """
+
+    __slots__ = ("_name", "installation")
+    installation: _Installation
+    _name: str
+
+    def __new__(cls, installation: _Installation, name: str) -> "StandIn":
+        stand_in = super().__new__(cls, _caller(installation, name))
+        stand_in.installation = installation
+        stand_in._name = name
+        return stand_in
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -88,8 +100,6 @@ class StandIn(Substitute):
         return self.__wrapped__.__doc__
 
     def __getattr__(self, name: str) -> Any:
-        if name in StandIn.__slots__:  # it is not set yet
-            raise AttributeError(name)
         return getattr(self.__wrapped__, name)
 
     def __repr__(self) -> str:
@@ -135,7 +145,7 @@ def remove(module: nn.Module, name: str | None = None) -> None:
 def set_aside(module: nn.Module) -> Callable[[], None]:
     """Take out the module's swaps without closing them, and give a function that puts them back.
 
-    It puts back the very same stand-ins, since Dynamo would trace again for new ones.
+    It puts back the very same stand-ins, since torch 2.11 would trace again for new ones.
     """
     installation = _installations.get(id(module))
     if installation is None or installation.reference() is not module:

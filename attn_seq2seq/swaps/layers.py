@@ -17,11 +17,11 @@ from ..ops.cells.gru import GRU
 from ..ops.cells.linear import LinearLoop
 from ..ops.cells.lstm import LSTM
 from ..ops.cells.step import Cell, CellForm, CellLoop, Kernels, form_of
-from ..ops.compat import attribute_of
+from ..ops.compat import attribute_of, weight_and_bias
 from ..ops.modes import CAST_BY_AUTOCAST, autocast_dtype, device_type_of
 from . import pays
 from .base import ClassSwap, would_repeat_casts
-from .pays import Verdict
+from .pays import IN_A_LOOP, NO
 
 _FIRST_CALL = "it was the first call before a backward pass, and a loop shows only at the second"
 ODD_TENSORS = "its tensors are not plain ones of the shapes and dtypes that a kernel takes"
@@ -47,14 +47,13 @@ class Linear(_Layer):
     def run(self, module: Any, input: Tensor) -> Any:
         if type(module) is not nn.Linear:
             return self.decline(self.obstacle(module) or "", module, input)
-        weight = attribute_of(module, "weight")
-        bias = attribute_of(module, "bias")
+        weight, bias = weight_and_bias(module)
         verdict = pays.linear(self.backend, module.in_features * module.out_features, input, weight)
-        if verdict is Verdict.NO:
+        if verdict is NO:
             if self.listener is not None:
                 self.listener(pays.why_not(weight))
             return functional.linear(input, weight, bias)  # as its class does, but without looking for both again
-        if verdict is Verdict.IN_A_LOOP and not loops.is_in_a_loop(weight):
+        if verdict is IN_A_LOOP and not loops.is_in_a_loop(weight):
             return loops.note_first_call(weight, self.decline(_FIRST_CALL, module, input))
         obstacle = self.passing_obstacle(module)
         result = None if obstacle else linear_step(self.backend, input, weight, bias)
@@ -94,9 +93,9 @@ class Embedding(_Layer):
             return self.decline(self.obstacle(module) or "", module, input)
         weight = attribute_of(module, "weight")
         verdict = pays.embedding(self.backend, module.num_embeddings * module.embedding_dim, input, weight)
-        if verdict is Verdict.NO:
+        if verdict is NO:
             return self.decline(pays.why_not(weight) if self.listener else "", module, input)
-        if verdict is Verdict.IN_A_LOOP and not loops.is_in_a_loop(weight):
+        if verdict is IN_A_LOOP and not loops.is_in_a_loop(weight):
             return loops.note_first_call(weight, self.decline(_FIRST_CALL, module, input))
         obstacle = self.passing_obstacle(module) or self.setting_obstacle(module)
         result = None if obstacle else embedding_step(input, weight, module.padding_idx)
@@ -187,8 +186,6 @@ class _Recurrent(_Layer):
 
         `layers` is None for a cell, whose tensors lack that axis.
         """
-        if not pays.may_take_cell(self.backend, self.cell, module, input):
-            return pays.TOO_SMALL
         obstacle = self.passing_obstacle(module)
         if obstacle is not None:
             return obstacle
@@ -221,6 +218,12 @@ class _Cell(_Recurrent):
     description = "fused gates, and one weight gradient per loop"
 
     def run(self, module: Any, input: Tensor, hx: Any = None) -> Any:
+        if not pays.may_take_cell(self.backend, self.cell, module, input):
+            return (
+                self.function(module, input, hx)
+                if self.listener is None
+                else self.decline(pays.TOO_SMALL, module, input, hx)
+            )
         state = self._usable_state(module, input, hx, layers=None)
         if isinstance(state, str):
             return self.decline(state, module, input, hx)
@@ -246,6 +249,12 @@ class _Layers(_Recurrent):
         return "it has dropout between its layers, which is sped up only in a named step" if has_dropout else None
 
     def run(self, module: Any, input: Any, hx: Any = None) -> Any:
+        if not pays.may_take_cell(self.backend, self.cell, module, input):
+            return (
+                self.function(module, input, hx)
+                if self.listener is None
+                else self.decline(pays.TOO_SMALL, module, input, hx)
+            )
         state = self.setting_obstacle(module) or self._usable_state(module, input, hx, module.num_layers)
         if isinstance(state, str):
             return self.decline(state, module, input, hx)

@@ -1,8 +1,8 @@
 """The one rule for whether "auto" takes over a call. A named backend always does, within the limits on memory.
 
 The rule goes by sizes, device and mode, and never by a clock, so that results repeat. Each `may_` function is a first
-test that costs next to nothing. Unless a comment says otherwise, the CPU's thresholds were measured with the layer sweep
-of docs/benchmarks.md, on AMD's Zen 3 and Intel's Emerald Rapids. The GPU's are estimates, since no GPU has been timed.
+test that costs next to nothing. Unless a comment says otherwise, the CPU's thresholds were measured with the layer
+sweep of docs/benchmarks.md, on AMD's and Intel's processors. The GPU's are estimates, since no GPU has been timed.
 """
 
 import enum
@@ -27,6 +27,9 @@ class Verdict(enum.Enum):
     NO = enum.auto()
     IN_A_LOOP = enum.auto()  # from its second call before a backward pass, so that a plain MLP pays nothing
     YES = enum.auto()
+
+
+NO, IN_A_LOOP, YES = Verdict  # since a member of an enum is slow to look up
 
 
 class _Place(enum.IntEnum):
@@ -109,20 +112,20 @@ def linear(backend: str, elements: int, input: Any, weight: Any) -> Verdict:
     """Decide on a linear layer's call. Most are declined by `elements` alone, which is the weight's size."""
     is_training = torch.is_grad_enabled()
     if not is_training and elements < _THIN_PAYS_FROM:  # all that there is to gain is the thin product
-        return Verdict.NO
+        return NO
     is_named = backends.is_named(backend)
     if elements < _TRAINS_A_LINEAR_FROM and not (is_named or _could_be_capturing()):
-        return Verdict.NO
+        return NO
     if not _are_plain(input, weight) or weight.dim() != 2 or (is_training and not _is_trained(weight)):
-        return Verdict.NO
+        return NO
     shape = weight.shape
     rows = input.numel() // max(shape[1], 1)
     if not is_training:
-        return Verdict.YES if input.is_cpu and rows in _thin_rows(elements) else Verdict.NO
+        return YES if input.is_cpu and rows in _thin_rows(elements) else NO
     if is_named:
-        return Verdict.YES if rows * sum(shape) <= max(2 * elements, _FEW_FACTORS) else Verdict.NO
+        return YES if rows * sum(shape) <= max(2 * elements, _FEW_FACTORS) else NO
     if not can_defer_gradients():
-        return Verdict.NO
+        return NO
     is_fp32 = weight.dtype == torch.float32 and weight.is_contiguous() and autocast_dtype("cpu") is None
     return _linear_in_training(shape, rows, _place(weight), is_fp32, _threads())
 
@@ -132,37 +135,37 @@ def _linear_in_training(shape: torch.Size, rows: int, place: _Place, is_fp32: bo
     elements = shape.numel()
     factors = rows * sum(shape)
     if place in (_Place.GPU, _Place.NO_KERNELS) or factors > max(2 * elements, _FEW_FACTORS):
-        return Verdict.NO
+        return NO
     if place is _Place.GPU_IN_A_GRAPH:
-        return Verdict.IN_A_LOOP
+        return IN_A_LOOP
     may_be_thin = is_fp32 and place is _Place.NUMBA and elements >= _TRAINS_THIN_FROM and rows in _thin_rows(elements)
     is_thin = may_be_thin and rows in thin_row_counts(shape)
     if is_thin and elements >= _THIN_PAYS_FROM:
-        return Verdict.YES
+        return YES
     overhead = _DEFERS_A_THIN_LINEAR_FROM if is_thin else _DEFERS_A_LINEAR_FROM
-    return Verdict.IN_A_LOOP if _outweighs_its_factors(elements, factors, overhead * threads) else Verdict.NO
+    return IN_A_LOOP if _outweighs_its_factors(elements, factors, overhead * threads) else NO
 
 
 def embedding(backend: str, elements: int, tokens: Any, weight: Any) -> Verdict:
     """Decide on a lookup in a table of so many elements."""
     if not torch.is_grad_enabled():
-        return Verdict.NO
+        return NO
     is_named = backends.is_named(backend)
     if elements < _DEFERS_A_TABLE_FROM and not (is_named or _could_be_capturing()):
-        return Verdict.NO
+        return NO
     if not _are_plain(tokens, weight) or weight.dim() != 2 or not _is_trained(weight):
-        return Verdict.NO
+        return NO
     factors = tokens.numel() * weight.shape[1]
     if factors > max(elements // 2, _FEW_FACTORS):
-        return Verdict.NO
+        return NO
     if is_named:
-        return Verdict.YES
+        return YES
     place = _place(weight)
     if place in (_Place.GPU, _Place.NO_KERNELS) or not can_defer_gradients():
-        return Verdict.NO
+        return NO
     overhead = _DEFERS_A_TABLE_FROM * _threads()
     pays = place is _Place.GPU_IN_A_GRAPH or _outweighs_its_factors(elements, factors, overhead)
-    return Verdict.IN_A_LOOP if pays else Verdict.NO
+    return IN_A_LOOP if pays else NO
 
 
 def _are_plain(input: Any, weight: Any) -> bool:
@@ -188,16 +191,19 @@ _INFERS_A_CELL_FROM = 384
 _TRAINS_ON_ANY_ROWS_FROM = 384  # a narrower cell gains only with 8 units for each row
 _HAS_ONEDNN = torch.backends.mkldnn.is_available()
 _BEATS_ONEDNN_FROM = {_Place.NUMBA: 64, _Place.CPU_WITHOUT_NUMBA: 160}  # it copies `nn.LSTM`'s weights at every call
+_LEAST_LSTM = min(_BEATS_ONEDNN_FROM.values())
+_LEAST_TRAINED_CELL = min(_TRAINS_A_CELL_FROM.values())
 
 
 def may_take_cell(backend: str, kind: Cell, module: Any, input: Any) -> bool:
-    if isinstance(module, nn.LSTM) and module.hidden_size >= _BEATS_ONEDNN_FROM[_Place.NUMBA]:
+    width = module.hidden_size
+    if width >= _LEAST_LSTM and isinstance(module, nn.LSTM):
         return True
     if torch.is_grad_enabled():
-        if module.hidden_size >= _TRAINS_A_CELL_FROM[_Place.NUMBA] or _could_be_capturing():
+        if width >= _LEAST_TRAINED_CELL or _could_be_capturing():
             return True
-    elif module.hidden_size >= _INFERS_A_CELL_FROM:
-        elements = kind.gate_count * module.hidden_size**2
+    elif width >= _INFERS_A_CELL_FROM:
+        elements = kind.gate_count * width**2
         if _may_be_thin(input, module.input_size, elements):
             return True
     return backends.is_named(backend)

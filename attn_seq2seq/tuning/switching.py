@@ -68,7 +68,7 @@ class Switcher:
         self._close(_AS_GIVEN)
 
     def _reuse_stand_ins(self) -> None:
-        """Give every setting the same stand-ins, since a trace serves only those that it was made with."""
+        """Give every setting the same stand-ins, since on torch 2.11 a trace serves only its own."""
         for module in self._whole.modules():
             attributes = vars(module)
             for swap in install.installed(module):

@@ -235,7 +235,9 @@ def test_named_attention_by_size():
 
 def test_a_named_module_that_is_too_small_is_not_traced_and_does_not_import_dynamo():
     program = """
-import sys, torch, named, attn_seq2seq
+import sys
+sys.path.append("..")
+import torch, named, attn_seq2seq
 model = named.Loop()
 attn_seq2seq.accelerate(model, attention="attention")
 with named.calls_of(model.attention) as calls:

@@ -28,6 +28,7 @@ from twins import assert_alike, our_calls, trained
 from attn_seq2seq import accelerate, restore
 from attn_seq2seq.swaps.install import swap_of
 from attn_seq2seq.swaps.rewrite import found_in, tracer
+from benchmarks.styles import ALL_STYLES
 from machine import DEVICE
 
 pytestmark = pytest.mark.filterwarnings("error:accelerate ")
@@ -213,6 +214,27 @@ def test_a_loop_that_cannot_be_unrolled(kind, lengths, monkeypatch):
         (warning,) = caught
         assert "test_named_steps.py:" in str(warning.message)
         assert "move the loop's body into a method, and name that" in str(warning.message)
+
+
+def test_a_long_loop_is_given_up_early_though_its_lines_read_a_new_tensor_twice(monkeypatch):
+    monkeypatch.setattr(tracer, "MOST_STEPS", 5)
+    style = ALL_STYLES["forecasting"](batch=2, source=3, steps=500, width=4, encoder_width=4)
+    _, fast = named_twins(style.model, "")
+    inputs = [tensor.to(DEVICE) for tensor in style.inputs]
+    with pytest.warns(UserWarning, match="more than 5 steps"), torch.no_grad():
+        for _ in range(3):
+            fast(*inputs)
+
+
+@pytest.mark.skipif(torch.__version__ < "2.16", reason="older torch may trace again for each instance's forward")
+def test_one_trace_serves_every_copy():
+    with counting_traces() as traces:
+        plain, fast = named_twins(name="step")
+        train(fast), train(fast)
+        count = len(traces)
+        assert_traced(train, plain, copy.deepcopy(fast), "step", T)
+        assert_traced(train, plain, named_twins(copy.deepcopy(plain), "step")[1], "step", T)
+    assert len(traces) == count
 
 
 @pytest.mark.parametrize("how", ["a check for NaN", "a log line"])

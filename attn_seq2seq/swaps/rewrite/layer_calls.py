@@ -13,7 +13,6 @@ from ...ops.cells.affine import Weights
 from ...ops.cells.gru import GRU
 from ...ops.cells.lstm import LSTM
 from .. import layers, pays
-from ..pays import Verdict
 
 listeners: dict[int, Callable[[str | None], None]] = {}  # as a swap's, by the id of the layer's first weight
 
@@ -24,7 +23,7 @@ def _report(weight: Tensor, pays_off: bool, result: object) -> None:
 
 
 def linear(backend: str, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    pays_off = pays.linear(backend, weight.numel(), input, weight) is not Verdict.NO
+    pays_off = pays.linear(backend, weight.numel(), input, weight) is not pays.NO
     result = layers.linear_step(backend, input, weight, bias) if pays_off else None
     if listeners:
         _report(weight, pays_off, result)
@@ -32,7 +31,7 @@ def linear(backend: str, input: Tensor, weight: Tensor, bias: Tensor | None = No
 
 
 def embedding(backend: str, tokens: Tensor, weight: Tensor, padding: int | None) -> Tensor:
-    pays_off = pays.embedding(backend, weight.numel(), tokens, weight) is not Verdict.NO
+    pays_off = pays.embedding(backend, weight.numel(), tokens, weight) is not pays.NO
     result = layers.embedding_step(tokens, weight, padding) if pays_off else None
     if listeners:
         _report(weight, pays_off, result)
