@@ -61,7 +61,7 @@ def patched_function(layer: nn.Module, kind: type[nn.Module]) -> str | None:
 
 @compat.constant_in_a_graph
 def _patched_for_kind(kind: type[nn.Module]) -> str | None:
-    owners, names = _functions_called_by(kind)
+    owners, names = _functions_called_by(kind)  # type: ignore[arg-type]
     found = tuple(map(getattr, owners, names))
     if found == _last_unpatched.get(kind):  # every step asks
         return None

@@ -319,6 +319,17 @@ def test_a_known_librarys_step_needs_no_name(graphs, library):
     assert step.findings.parts == {"scores", "weighted sum"}
 
 
+@pytest.mark.parametrize("library", ["speechbrain", "joeynmt"])
+def test_more_steps_need_no_more_graphs_though_each_steps_input_then_has_other_strides(graphs, library):
+    _, fast, run = library_twins(library)
+    for _ in range(3):
+        trained(fast, run=run)
+    captures, replays = graphs.captures, graphs.replays
+    _, inputs, run = decoder_of(library, 2, 6, 9, 16)
+    trained(fast, *[tensor.to(DEVICE) for tensor in inputs], run=run)
+    assert (graphs.captures, graphs.replays) == (captures, replays + 2 * 9)
+
+
 @pytest.mark.skipif(HAS_GPU, reason="it is about other devices")
 def test_on_a_cpu_it_changes_nothing():
     plain, fast, run = library_twins("joeynmt")

@@ -85,7 +85,10 @@ class Writer:
 
 
 def define(name: str, parameters: Iterable[Variable], lines: Sequence[Line], results: object) -> Any:
-    """The function, with its text as `source`. It drops each value after its last use."""
+    """Make the function, which drops each value after its last use.
+
+    It has its text as `source`. Two of one program that have the same `key` do the same.
+    """
     constants: dict[str, object] = {}
 
     def constant(value: object) -> str:
@@ -111,6 +114,7 @@ def define(name: str, parameters: Iterable[Variable], lines: Sequence[Line], res
     exec(compile(source, f"<traced step: {name}>", "exec"), constants)
     defined: Any = constants.pop(name)  # or it would be in a cycle with its globals
     defined.source = source
+    defined.key = source, *[repr(value) for value in constants.values() if isinstance(value, (float, tuple))]
     return defined
 
 

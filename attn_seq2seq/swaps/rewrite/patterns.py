@@ -33,6 +33,13 @@ class Half(NamedTuple):
     location: Projection | None = None
     features: Layout = ()  # of what that layer multiplies by its weight
 
+    @property
+    def parameters(self) -> list[Leaf]:
+        """The leaves of the score that a memory holds."""
+        vector = [] if self.vector is None else self.vector.source.leaves
+        others = self.bias, None if self.location is None else self.location.weight
+        return vector + [leaf for leaf in others if leaf is not None]
+
 
 def halves_of(contraction: Contraction) -> list[Half]:
     """List the ways to read a contraction, likeliest first. The caller knows which tensors are steady."""

@@ -19,7 +19,7 @@ from .code import Lifetime, Variable, Writer
 from .findings import CHANGING_KEYS, KEY_PROJECTION, SCORES, WEIGHTED_SUM
 from .forms import Form, Leaf, Projection, Term
 from .keeping import LoopWork
-from .layouts import Layout, Shape, calls_to, dense, shape_of
+from .layouts import Layout, Shape, calls_to, shape_of
 from .matching import Matches
 from .nodes import MODE_STACK, function_of, line_of, name_of
 from .patterns import Half
@@ -74,11 +74,8 @@ class Planner:
         """Give our function for a layer that a loop calls at every step, and its arguments after the backend."""
         program = self.program
         weights = program.parameters.intersection(node.all_input_nodes)
-        if (
-            not weights
-            or node.args[0] not in program.facts
-            or (program.holds_its_loop and not weights & program.reread)
-        ):
+        is_at_every_step = weights & program.reread if program.holds_its_loop else weights
+        if not is_at_every_step or node.args[0] not in program.facts:
             return None
         if node.target is compat.linear:
             return layer_calls.linear, *args
@@ -235,21 +232,19 @@ class Planner:
         else:
             features = self._features(half, node)
             result = self.writer.call("scores", halves.scores, memory, small, features, dtype, part=SCORES)
-        if half.activation is not None or any(
-            self._is_worked_out_once(term, node) for term in (half.large, *half.small)
-        ):
+        has_derived_terms = any(self._is_derived(term, node) for term in (half.large, *half.small))
+        if half.activation is not None or has_derived_terms:
             result = self._lent(result)
         shape, strides, *_ = self.matches.facts(node)
         ours = *shape_of(half.small[0].layout)[:-1], shape_of(half.large.layout)[-1 if is_sum else -2]
         is_in_order = all(method == "reshape" for method, _ in calls_to(ours, half.result))
-        if is_in_order and all(
-            axis == () or axis[0][1] == own for axis, own in zip(dense(shape), strides, strict=True)
-        ):
+        if is_in_order and torch.empty_strided(shape, strides, device="meta").is_contiguous():
             return self.writer.call(node.name, halves.dense_result, result, shape, half.dtype)
         arranged = self._arranged(result, ours, half.result)
         return self.writer.call(node.name, halves.strided_result, arranged, strides, half.dtype)
 
-    def _is_worked_out_once(self, term: Term, reader: Node) -> bool:
+    def _is_derived(self, term: Term, reader: Node) -> bool:
+        """True if `once` may have computed the term, so that its gradient needs the loan."""
         leaves = [leaf for leaf in term.source.leaves if self.matches.is_steady(leaf, reader)]
         return isinstance(term.source, Projection) or any(leaf.node not in self.matches.roots for leaf in leaves)
 
@@ -262,12 +257,7 @@ class Planner:
         if weight is not None and half.location is not None and half.location.convolution is not None:
             weight = self.writer.share("weight", "flatten", weight, 1)
         tensors = self._term(half.large, node), vector, self._leaf(half.bias, node), weight
-        parameters = (
-            None if half.vector is None else half.vector.source,
-            half.bias,
-            getattr(half.location, "weight", None),
-        )
-        self._watch(*[leaf.node for parameter in parameters if parameter is not None for leaf in parameter.leaves])
+        self._watch(*[leaf.node for leaf in half.parameters])
         if self._options.is_replayed:  # a replay reads copies already
             settings = settings._replace(copies_keys=False)
             return self.writer.share("memory", halves.make_memory, settings, *tensors, at_most=Lifetime.CALL)
@@ -312,6 +302,6 @@ class Planner:
 
 
 def _short_name(node: Node) -> str:
-    """From Dynamo's name, such as l_module_modules_key_parameters_weight_."""
+    """Shorten Dynamo's name for an input, such as l_module_modules_key_parameters_weight_."""
     words = [word for word in node.name.split("_") if word not in ("l", "module", "modules", "parameters", "")]
     return "_".join(words) or "input"

@@ -63,12 +63,12 @@ class Plan:
         parameters = [*shared, *([given[at] for at in self.varying_at] if options.is_replayed else given)]
         self.each = define("each", [planner.modes] * program.has_modes + parameters, each, results)
         self.source = f"{self.once.source}\n\n{self.each.source}"
+        self.key = program, self.each.key  # not the sizes, among which are strides that follow the number of steps
         if program.has_modes:
             self.each = functools.partial(_undoing_modes, self.each)
         self.parts = frozenset(line.part for line in lines if line.part is not None)
         self.reasons = {part: reason for part, reason in planner.reasons.items() if part not in self.parts}
         self.near_miss = matches.near_miss
-        self.key = program, tuple(steady), tuple([inputs[at] for at in (*program.sizes, *program.numbers_at)])
 
 
 def replay_obstacle(program: Program) -> str | None:
@@ -101,9 +101,8 @@ def _root_of(program: Program, node: Node) -> Node:
     others = [*program.inputs, *program.nodes[-1].all_input_nodes]
     if sum(program.storage.get(other) == program.storage[node] for other in others) < 2:
         return node
-    while node in program.pure and [program.storage.get(own) for own in node.all_input_nodes] == [
-        program.storage[node]
-    ]:
+    storage = program.storage[node]
+    while node in program.pure and list(map(program.storage.get, node.all_input_nodes)) == [storage]:
         (node,) = node.all_input_nodes
     return node
 
