@@ -241,7 +241,7 @@ def test_a_stage_can_show_its_log_in_the_summary(tmp_path, capsys):
 
 def test_a_stage_names_the_rows_that_it_had_no_time_for(tmp_path):
     pytest.importorskip("pytest_benchmark")
-    rows = ["-m", "pytest", "-p", "no:cacheprovider", "benchmarks", "--quick", "-k", "host"]
+    rows = ["-m", "pytest", "-p", "no:cacheprovider", "benchmarks", "--quick", "-k", "host-dot"]
     stage = gpu.Stage("rows", [*rows, "--minutes=1e-9", f"--report={tmp_path / 'rows'}"], 1)
     assert gpu.run_stages([stage], tmp_path, 600, has_gpu=True)
     expected = ["partial: these rows were not reached", "host-dot-tiny-train-fp32", "host-dot-tiny-infer-fp32"]

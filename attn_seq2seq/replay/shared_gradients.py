@@ -100,7 +100,7 @@ def _dense_layout(grad: Tensor) -> TensorLayout:
     return TensorLayout.of(grad) if grad.dim() == 2 and grad.T.is_contiguous() else TensorLayout.contiguous(grad)
 
 
-class Tally:
+class PlanTally:
     """What the steps of one plan have left, in one backward pass through one slot."""
 
     def __init__(self, plan: GradientPlan, steps: int, totals: dict[int, Tensor]) -> None:
@@ -125,14 +125,14 @@ class ReplayFactors:
         loop.check_parameters()
         self._most_steps = min(loop.steps, most_steps)
         self._loop = loop
-        self._tallies: dict[GradientPlan, Tally] = {}
+        self._tallies: dict[GradientPlan, PlanTally] = {}
         self._totals: dict[int, Tensor] = {}
 
     def next_row(self, plan: GradientPlan) -> Tensor:
         """Where the step that is about to be replayed leaves its factors. The static sums are this pass's from now."""
         tally = self._tallies.get(plan)
         if tally is None:
-            tally = self._tallies[plan] = Tally(plan, self._most_steps, self._totals)
+            tally = self._tallies[plan] = PlanTally(plan, self._most_steps, self._totals)
         self._loop.workspace.sum_for(tally)
         tally.count += 1
         return tally.rows[tally.count - 1]

@@ -13,7 +13,7 @@ from .log import ReplayLog
 
 if TYPE_CHECKING:
     from .forward import ForwardGraph
-    from .shared_gradients import GradientPlan, Tally
+    from .shared_gradients import GradientPlan, PlanTally
 
 Result = TypeVar("Result")
 
@@ -38,7 +38,7 @@ class Workspace:
         self.loaded: tuple[int, int] | None = None  # the numbers of the loop and the steady tensors in the buffers
         self.is_closed = False
         self._numbers: dict[Hashable, int] = {}
-        self._summing: weakref.ref[Tally] | None = None  # weak, since a backward pass may fail
+        self._summing: weakref.ref[PlanTally] | None = None  # weak, since a backward pass may fail
         self._last_stream: torch.cuda.Stream | None = None
 
     @property
@@ -67,7 +67,7 @@ class Workspace:
             current.wait_stream(self._last_stream)
         self._last_stream = current
 
-    def sum_for(self, tally: "Tally | None") -> None:
+    def sum_for(self, tally: "PlanTally | None") -> None:
         """Give the static sums to this tally, once the one that had them has taken its own."""
         last = None if self._summing is None else self._summing()
         if last is tally:

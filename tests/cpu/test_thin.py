@@ -14,6 +14,7 @@ from machine import child_environment
 
 pytest.importorskip("numba")
 
+from attn_seq2seq_kernels import maker
 from attn_seq2seq_kernels.cpu import launch, panels, processor, streams, thin
 
 pytestmark = [pytest.mark.numba, pytest.mark.skipif(not processor.HAS_AVX2, reason="it is used on x86 alone")]
@@ -158,12 +159,12 @@ def test_what_the_kernels_cannot_take(rows, weight):
         ((64,), (1024, 1024), 2, True),
         ((32,), (512, 1024), 1, True),
         ((3,), (131072, 4), 3, True),
-        ((), (528, 4004), 3, processor.IS_AMD),
-        ((), (1024, 1024), 1, processor.IS_AMD),
+        ((), (528, 4004), 3, maker.IS_AMD),
+        ((), (1024, 1024), 1, maker.IS_AMD),
         ((), (528, 1004), 1, False),
         ((0,), (528, 1004), 1, False),
         ((65,), (1024, 1024), 1, False),
-        ((4,), (512, 512), 1, processor.IS_AMD),
+        ((4,), (512, 512), 1, maker.IS_AMD),
         ((32,), (256, 512), 1, False),
         ((32,), (64, 8192), 1, False),
     ],
