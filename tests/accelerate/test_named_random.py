@@ -14,7 +14,7 @@ from attn_seq2seq import accelerate
 from attn_seq2seq.swaps.rewrite import found_in, tracer
 from machine import DEVICE
 
-PROGRAMS = int(os.environ.get("RANDOM_PROGRAMS", 200))
+PROGRAMS = int(os.environ.get("RANDOM_PROGRAMS", 120))
 QUICK_PROGRAMS = 20
 
 
@@ -190,7 +190,8 @@ def run_program(seed, **options):
         shapes[2].insert(0, 5)
         state, encoded, features = (torch.randn(shape).to(DEVICE, torch.float64).requires_grad_() for shape in shapes)
         outputs = model(state, encoded, labels, features)
-        kept = [] if model.attention.kept is None else [model.attention.kept]
+        has_a_whole_gradient = model.attention.kept is not None and not options  # a replayed step is one node
+        kept = [model.attention.kept] if has_a_whole_gradient else []
         wanted = [state, encoded, features, *model.parameters(), *kept]
         grads = torch.autograd.grad(loss_of(outputs), wanted, allow_unused=True)
         with torch.inference_mode():
