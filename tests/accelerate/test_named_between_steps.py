@@ -301,6 +301,7 @@ class GivenKeys(Attention):
 EDITS = {
     "numpy": lambda encoded: np.negative(encoded.detach().numpy(), out=encoded.detach().numpy()),
     "swapped rows": lambda encoded: encoded.data.copy_(encoded.data.roll(1, 1)),
+    "one in the middle": lambda encoded: encoded.data[1, 3, 0].add_(50),
     "the last element": lambda encoded: encoded.data[-1, -1, K - 1].add_(50),
 }
 
@@ -424,3 +425,12 @@ def test_weights_that_are_worked_out_once_outlive_the_loop():
         return state * (encoded.mean(2).exp()[..., None] * encoded).sum(1)
 
     assert_fused(train, loop_with(forward=weights_from_the_source), {"weighted sum"})
+
+
+@torch.no_grad()
+def test_where_a_check_would_stall_an_edit_that_raises_a_version_is_seen_at_any_step(as_on_a_gpu):
+    def program(model):
+        encoded, steps = source(), iter(range(9))
+        return from_outside(model, encoded, lambda: next(steps) == 5 and encoded.mul_(2), steps=9)
+
+    assert_fused(program)

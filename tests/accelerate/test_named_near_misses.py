@@ -414,3 +414,13 @@ def test_a_wrong_shape_gets_torchs_own_error(wrong):
             model.attention(torch.ones(3, E, device=DEVICE), torch.ones(wrong, device=DEVICE))
         messages.append(str(caught.value))
     assert messages[0] == messages[1]
+
+
+def test_a_returned_view_that_the_sum_reads_gets_its_whole_gradient():
+    def forward(self, state, encoded):
+        self.row = self.weights(self.scores(state, encoded)).unsqueeze(1)
+        return torch.bmm(self.row, encoded)[:, 0]
+
+    assert_fused(
+        lambda model: torch.autograd.grad(model(source()).sum(), model.attention.row), loop_with(forward=forward)
+    )
