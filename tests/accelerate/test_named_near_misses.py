@@ -424,3 +424,15 @@ def test_a_returned_view_that_the_sum_reads_gets_its_whole_gradient():
     assert_fused(
         lambda model: torch.autograd.grad(model(source()).sum(), model.attention.row), loop_with(forward=forward)
     )
+
+
+def test_the_base_of_a_returned_view_gets_its_whole_gradient():
+    def hidden(self, state, encoded):
+        keys = self.key(encoded).mul(2)
+        self.first = keys[:, 0]
+        return torch.tanh(keys + self.query(state)[:, None])
+
+    def program(model):
+        return torch.autograd.grad(model(source()).sum(), model.attention.first._base)
+
+    assert_fused(program, loop_with(hidden=hidden))
