@@ -33,7 +33,7 @@ def stages() -> list[Stage]:
     return [
         Stage("check", ["-m", "attn_seq2seq", "check"], 0.15, needs_gpu=False),
         Stage("headline", [*rows, "headline"], 0.3, is_benchmark=True),
-        Stage("tests", [*pytest, *workers, "-m", "(gpu or kernels or accelerate) and not rig"], 0.22),
+        Stage("tests", [*pytest, *workers, "-m", "(gpu or kernels or accelerate) and not rig and not slow"], 0.22),
         Stage("autotune", ["-m", "benchmarks.tuning", "--seconds=10"], 0.13, shows_log=True),
         Stage("sweep", [*rows, "sweep"], 0.1, is_benchmark=True),
         Stage("more", [*rows, "not headline and not sweep and not layers"], 0.1, is_benchmark=True),

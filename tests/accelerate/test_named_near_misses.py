@@ -374,7 +374,13 @@ def test_results_have_torchs_strides_and_are_no_views():
     assert_fused(program, loop_with(forward=forward), ALL_PARTS - {"key projection"})
 
 
+def unseen(function, tensor):
+    with torch._C.DisableTorchFunction():  # as TorchScript and C++ extensions are
+        return function(tensor)
+
+
 ESCAPES = {
+    "no function mode": lambda hidden: unseen(torch.sin, hidden).mean(),
     "dlpack": lambda hidden: torch.from_dlpack(torch.utils.dlpack.to_dlpack(hidden.detach())).mean(),
     "address": lambda hidden: bool(hidden.data_ptr()) * 2,
     "attribute": lambda hidden: (setattr(hidden, "note", 3), hidden.note)[1],

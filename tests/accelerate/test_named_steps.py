@@ -26,6 +26,7 @@ from torch import nn
 from twins import assert_alike, our_calls, trained
 
 from attn_seq2seq import accelerate, restore
+from attn_seq2seq.ops import modes
 from attn_seq2seq.swaps.install import swap_of
 from attn_seq2seq.swaps.rewrite import found_in, tracer
 from benchmarks.styles import ALL_STYLES
@@ -255,3 +256,32 @@ def test_the_attention_keeps_its_gain_past_what_stops_the_steps_trace(how, caplo
     caplog.clear()
     assert projections(lambda: fast(source().requires_grad_())) == 1 and found_in(fast, "step") == ALL_PARTS
     assert caplog.messages == ["a step"] * T * (how == "a log line")
+
+
+@pytest.mark.skipif(not torch.backends.cuda.is_built(), reason="fake CUDA tensors need a build with CUDA")
+@pytest.mark.parametrize(("cell", "gates"), [(torch.gru_cell, 3), (torch.lstm_cell, 4)])
+def test_cudas_cells_can_be_traced_for_any_batch(cell, gates):
+    """A CPU takes another route through them, so this uses fake tensors."""
+    from torch._subclasses.fake_tensor import FakeTensorMode
+    from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+    shapes = ShapeEnv()
+    with (
+        FakeTensorMode(shape_env=shapes, allow_fallback_kernels=False),
+        torch._dispatch.python.enable_python_dispatcher(),
+    ):
+        batch = shapes.create_unbacked_symint()
+        torch._check(batch > 1)
+        state = torch.empty(batch, E, device="cuda")
+        weight = torch.empty(gates * E, E, device="cuda")
+        bias = torch.empty(gates * E, device="cuda")
+        result = cell(state, state if gates == 3 else (state, state), weight, weight, bias, bias)
+    assert str((result if gates == 3 else result[0]).shape[0]) == str(batch)
+
+
+def test_nothing_is_traced_during_a_capture():
+    plain, fast = named_twins(loop_with())
+    fast(source(), 1)
+    with calls_of(fast.attention) as calls, modes.recording(), torch.no_grad():
+        assert_alike(lambda model: model(source()), plain, fast, ours=())
+    assert list(calls) == ["no trace fitted it during a capture; run the loop twice beforehand"]
