@@ -42,12 +42,13 @@ _SETTINGS = {
 }
 
 
-if not torch._C._dispatch_has_kernel_for_dispatch_key("aten::_thnn_fused_gru_cell", "Meta"):
+def _fused_gru_cell(from_input: Tensor, from_state: Tensor, state: Tensor, *_: object) -> tuple[Tensor, Tensor]:
+    """Torch 2.11 lacks this fake kernel, and so cannot trace a `GRUCell` on CUDA for a batch that varies."""
+    return state.new_empty(state.shape), state.new_empty(state.shape[0], 5 * state.shape[1])
 
-    @torch.library.register_fake("aten::_thnn_fused_gru_cell")
-    def _fused_gru_cell(from_input: Tensor, from_state: Tensor, state: Tensor, *_: object) -> tuple[Tensor, Tensor]:
-        """Torch 2.11 lacks this, and so cannot trace a `GRUCell` on CUDA for a batch that varies."""
-        return state.new_empty(state.shape), state.new_empty(state.shape[0], 5 * state.shape[1])
+
+if not torch._C._dispatch_has_kernel_for_dispatch_key("aten::_thnn_fused_gru_cell", "Meta"):
+    torch.library.register_fake("aten::_thnn_fused_gru_cell", _fused_gru_cell)
 
 
 def run_traced(entry: Callable[..., Any], *arguments: object) -> Any:
