@@ -1,4 +1,4 @@
-"""What `accelerate` could speed up in a watched run, and the settings to try, the likeliest first."""
+"""Find what `accelerate` could speed up in a watched run, and list the settings to try, the likeliest first."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -59,7 +59,7 @@ def find(runner: Runner) -> Candidates:
 
 
 def settings(candidates: Candidates, backends: Sequence[str]) -> list[Arguments]:
-    """The settings in the order to try them. Each has only the keywords that differ from `accelerate`'s defaults."""
+    """List the settings in the order to try them, each with only the keywords that differ from the defaults."""
     # Within a graph "auto" takes over every call, so a named backend would add nothing.
     replayed = [_on(backends[0], _naming(names) | {"cuda_graph": True}) for names in candidates.to_replay]
     both = list(map(_naming, candidates.to_fuse))

@@ -1,4 +1,4 @@
-"""Whether a setting gives the untouched model's outputs, gradients, and results at each step.
+"""Check that a setting gives the untouched model's outputs, gradients, and results at each step.
 
 Most right settings are within the limit of their precision. But rounding can flip a ReLU or a max-pool, which moves a
 gradient by far more, and a small gradient in bfloat16 may be little but rounding. So a tensor over the limit gets a
@@ -33,7 +33,7 @@ _TIMES_THE_PERTURBED_ZERO = 10
 _FLOAT64_LIMIT = TOLERANCES["float32"].limit  # since a model may cast to float32 by hand, as fairseq does
 _TOO_COARSE = ("float16", "bfloat16")  # their limits would pass a small fault, so float64 is always tried too
 _FLOAT64_WARM_UP_RUNS = 2  # a step is traced at its second call, and its keys are steady from the third
-_MOST_NAMED = 3
+_MOST_NAMED = 3  # tensors in one rejection, to keep it short
 
 
 class CheckResult(NamedTuple):
@@ -43,7 +43,7 @@ class CheckResult(NamedTuple):
 
 
 class Baseline:
-    """The untouched model's results, with its steps recorded at some sites, and how far rounding moves them."""
+    """A `Baseline` holds the untouched model's results and recorded steps, and finds how far rounding moves them."""
 
     def __init__(self, runner: Runner, sites: tuple[CallSite, ...], precision: str) -> None:
         self._runner = runner
@@ -74,11 +74,11 @@ class Baseline:
         return relative_errors(got, self.wanted, self._tolerance.limit)
 
     def limit(self, name: str) -> float:
-        """The error that passes with no closer look."""
+        """Return the largest error that passes with no closer look."""
         return (0 if self._is_exact(name) else self._tolerance.limit) + _TIMES_THE_NOISE * self.noise.get(name, 0)
 
     def limit_with_rounding(self, name: str) -> float:
-        """The largest error that rounding could explain. The first call costs four runs."""
+        """Return the largest error that rounding could explain. The first call costs four runs."""
         if self._is_exact(name):
             return self.limit(name)
         times = _TIMES_THE_PERTURBED_ZERO if self.is_only_rounding(name) else _TIMES_THE_PERTURBED
@@ -159,7 +159,7 @@ class Checker:
     def _look_in_float64(
         self, arguments: Arguments, baseline: Baseline, moved: set[str]
     ) -> tuple[str | None, str | None]:
-        """The rejection and the note, for errors that rounding could explain. `moved` names those over the limit."""
+        """Return (rejection, note) for errors that rounding could explain. `moved` names those over the limit."""
         arguments = {key: value for key, value in arguments.items() if key != "backend"}
         arguments["backend"] = "eager"  # which takes float64, and every call
         key = repr(arguments)
@@ -176,7 +176,7 @@ class Checker:
         return None, f"{start}: in float64 it is gone." if moved else None
 
     def _errors_in_float64(self, arguments: Arguments, baseline: Baseline) -> dict[str, float] | str:
-        """Each tensor's error, or the exception that a run in float64 raised."""
+        """Return each tensor's error, or the exception that a run in float64 raised."""
         try:
             wanted = baseline.wanted_in_float64
             with self._budget.charging_at_most(0):

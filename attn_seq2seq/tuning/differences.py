@@ -1,4 +1,4 @@
-"""How far one run's results are from another's, tensor by tensor."""
+"""Measure how far one run's results are from another's, tensor by tensor."""
 
 import math
 
@@ -9,14 +9,16 @@ from ..ops.modes import sum_dtype
 from .precision import TOLERANCES
 from .runner import Results
 
-_MASKED = -1e4  # a value under this stands for -inf, and says nothing about its tensor's size
+# A value under this stands for -inf, and says nothing about its tensor's size. Not measured: it is the usual mask
+# in float16, and other masks are lower.
+_MASKED = -1e4
 # A difference under this share of the largest gradient is rounding. In the benchmark's styles, at width 64 in float32
 # on a CPU, the score's bias, whose true gradient is zero, differed by up to 6e-8 of the largest.
 _NEGLIGIBLE_SHARE = 1e-6
 
 
 def relative_errors(got: Results, wanted: Results, limit: float) -> dict[str, float]:
-    """Each tensor's error, by its name. It is infinite where the shape, the dtype or a place of NaN or inf differs.
+    """Return each tensor's error by name. It is infinite where the shape, the dtype or a place of NaN or inf differs.
 
     A gradient is measured against its own size, or against the size at which a negligible difference reaches `limit`.
     """
@@ -35,7 +37,7 @@ def relative_errors(got: Results, wanted: Results, limit: float) -> dict[str, fl
 
 
 def is_exact(tensor: Tensor) -> bool:
-    """Whether it holds integers or booleans, which no rounding excuses."""
+    """True if the tensor holds integers or booleans, whose differences no rounding excuses."""
     return not (tensor.is_floating_point() or tensor.is_complex())
 
 
@@ -44,7 +46,7 @@ def has_nan(tensor: Tensor) -> bool:
 
 
 def _gradient_error(got: Tensor, wanted: Tensor, least_size: float) -> float:
-    """The root mean square of the difference, over that of the wanted gradient."""
+    """Return the root mean square of the difference, over that of the wanted gradient."""
     if not _are_alike(got, wanted):
         return math.inf
     difference = _root_mean_square(_finite(got) - _finite(wanted))
@@ -53,7 +55,7 @@ def _gradient_error(got: Tensor, wanted: Tensor, least_size: float) -> float:
 
 
 def _value_error(got: Tensor, wanted: Tensor) -> float:
-    """The largest difference over the largest value. For integers, the share that differ."""
+    """Return the largest difference over the largest value or, for integers, the share of values that differ."""
     if not _are_alike(got, wanted):
         return math.inf
     if not wanted.numel():
@@ -68,7 +70,7 @@ def _value_error(got: Tensor, wanted: Tensor) -> float:
 
 
 def _are_alike(got: Tensor, wanted: Tensor) -> bool:
-    """Whether the shapes, the dtypes, and each NaN and infinity agree."""
+    """True if the shapes, the dtypes, and each NaN and infinity agree."""
     if got.shape != wanted.shape or got.dtype != wanted.dtype:
         return False
     if _is_surely_finite(got) and _is_surely_finite(wanted):
@@ -83,7 +85,7 @@ def _is_surely_finite(tensor: Tensor) -> bool:
 
 
 def _finite(tensor: Tensor) -> Tensor:
-    """The tensor as real numbers that are wide enough for sums, with zeros for NaN and the infinities."""
+    """Return the tensor as real numbers that are wide enough for sums, with zeros for NaN and the infinities."""
     real = torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
     wide = real.to(sum_dtype(real.dtype))
     return wide if _is_surely_finite(wide) else wide.nan_to_num(nan=0, posinf=0, neginf=0)

@@ -1,4 +1,4 @@
-"""Finding the steps that hold attention. The watched run shows the likely methods, and naming each one decides."""
+"""Find the steps that hold attention. A watched run suggests methods, and a run with each one named tests it."""
 
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
@@ -17,7 +17,7 @@ _LOOP_ADVICE = "; move its loop's body into a method"
 
 
 class Discovery(NamedTuple):
-    """Each list of names is a value for `attention=`, and the widest steps come first."""
+    """A `Discovery` lists the steps found. Each list of names is a value for `attention=`, the outermost first."""
 
     fused: list[Names]
     traced: list[Names]  # these can be replayed, even where their attention is of no known form
@@ -49,7 +49,10 @@ def discover(runner: Runner, known: Collection[str]) -> Discovery:
 
 
 class Probes:
-    """Names methods on the eager backend, which takes any size and compiles no kernel. Trials reuse the traces."""
+    """A probe runs the model with some methods named.
+
+    Trials reuse its traces. It uses the eager backend, which takes any size and compiles no kernel.
+    """
 
     def __init__(self, runner: Runner) -> None:
         self.steps: dict[str, StepTally] = {}
@@ -75,7 +78,7 @@ class Probes:
 
 
 def _likely_methods(reads: SteadyReads, known: Collection[str]) -> Names:
-    """Each whole step, the attention within it, and each method whose attention is inline in its loop."""
+    """List each whole step, the attention within it, and each method whose attention is inline in its loop."""
     likely = set(reads.loop_holders)
     for chain in reads.chains:
         around_a_softmax = [name for name in chain if name in reads.with_a_softmax]
@@ -89,7 +92,7 @@ def _obstacle(runner: Runner, name: str) -> str | None:
 
 
 def _why_no_attention(name: str, step: StepTally, reads: SteadyReads, fused: Collection[str]) -> str | None:
-    """Why a traced step fused no attention. None if it is no attention, or is near one that was fused."""
+    """Say why a traced step fused no attention. Return None if it has none, or is nested with a step that fused."""
     if any(reads.is_within(name, other) or reads.is_within(other, name) for other in fused):
         return None
     reason = step.parts[SCORES].main_reason
@@ -99,7 +102,7 @@ def _why_no_attention(name: str, step: StepTally, reads: SteadyReads, fused: Col
 
 
 def _steps_out_of_reach(runner: Runner) -> dict[str, str]:
-    """The modules of each step that a compiler or a checkpoint hides, since the attention may be in one."""
+    """Map each module that a compiler or a checkpoint hides to that reason, since the attention may be in one."""
     return {
         name: reason
         for name, reason in runner.watch.out_of_reach.items()
@@ -108,7 +111,7 @@ def _steps_out_of_reach(runner: Runner) -> dict[str, str]:
 
 
 def _widest_first(names: Names, reads: SteadyReads) -> Iterator[Names]:
-    """Lists in which no method calls another. From one to the next, each that calls others gives way to those."""
+    """Yield lists in which no method calls another. Each replaces the last one's callers with their callees."""
     while outermost := [name for name in names if not any(reads.is_within(name, other) for other in names)]:
         yield outermost
         callers = [name for name in outermost if any(reads.is_within(other, name) for other in names)]

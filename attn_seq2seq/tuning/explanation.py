@@ -1,4 +1,4 @@
-"""What `explain` found, and how it prints."""
+"""Count what an accelerated model runs, and print that for `explain`."""
 
 import collections
 import dataclasses
@@ -25,7 +25,7 @@ _ABSORBED = "absorbed by fused attention or a traced step"
 
 @dataclasses.dataclass(repr=False)
 class Explanation:
-    """The result of `explain`, which prints as text. It holds no tensor and no module."""
+    """`explain` returns this, which prints as text. It holds no tensor and no module."""
 
     conditions: str
     steps: dict[str, StepTally]  # by the name that `attention=` takes
@@ -83,7 +83,7 @@ def explain_run(runner: Runner) -> Explanation:
 
 
 def _modules_to_list(runner: Runner, counted: RunTallies, swapped: Collection[str]) -> dict[str, Tally]:
-    """The tallies, completed with the untouched model's calls that no swap heard of. Tied layers share an entry."""
+    """Return the tallies, with the untouched model's calls that reached no swap added. Tied layers share an entry."""
     tied = collections.defaultdict(list)
     for name, tally in counted.modules.items():
         if name not in counted.steps:
@@ -102,7 +102,7 @@ def _modules_to_list(runner: Runner, counted: RunTallies, swapped: Collection[st
 
 
 def _why_unheard(runner: Runner, counted: RunTallies, name: str, is_swapped: bool) -> str | None:
-    """Why some calls of this module reached no swap. None if `accelerate` was told to leave it alone."""
+    """Say why some calls of this module reached no swap. Return None if `accelerate` was told to leave it alone."""
     module = runner.model.get_submodule(name)
     if not is_swapped:
         return why_left_alone(module)

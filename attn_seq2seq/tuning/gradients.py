@@ -1,4 +1,4 @@
-"""The backward pass of a run, which leaves every `.grad` as it was."""
+"""Run a backward pass that leaves every `.grad` as it was."""
 
 import contextlib
 import functools
@@ -18,7 +18,7 @@ _MARK = "attn_seq2seq_seen"
 
 
 class OutputGradients:
-    """Random gradients for the outputs, the same at each run. Ones would not do, as a softmax's sum is constant."""
+    """Outputs get the same random gradients at each run. Ones would not do, as a softmax's sum is constant."""
 
     def __init__(self) -> None:
         self._made: dict[tuple[object, ...], Tensor] = {}
@@ -32,7 +32,7 @@ class OutputGradients:
 
 
 class BackwardPass:
-    """The backward pass of one run. Its leaves are found beforehand, so that only the pass itself is timed."""
+    """A `BackwardPass` finds one run's leaves beforehand, so that only the pass itself is timed."""
 
     def __init__(self, model: nn.Module, outputs: Sequence[Tensor], gradients: OutputGradients) -> None:
         self._outputs = [output for output in outputs if output.requires_grad]
@@ -48,7 +48,7 @@ class BackwardPass:
         ]
 
     def run(self, retain_graph: bool) -> Sequence[Tensor | None]:
-        """The gradient of each leaf."""
+        """Return the gradient of each leaf."""
         if not self._outputs:
             return []
         with without_autocast(self._outputs[0].device.type):
@@ -78,7 +78,7 @@ class _ClearedGrads(contextlib.ExitStack):
             checkpoint.run_function = functools.partial(self._recompute, checkpoint.run_function)
 
     def _recompute(self, function: Callable[..., object], *inputs: object) -> object:
-        """A checkpoint's leaves show only now, just before its own backward pass adds to their `.grad`."""
+        """Rerun a checkpointed function, and clear the `.grad` of its leaves, which cannot be found any earlier."""
         returned = function(*inputs)
         outputs = [output for _, output in named_tensors("", returned) if output.requires_grad]
         nodes = _nodes_behind(outputs)
@@ -95,12 +95,12 @@ def mark_graph(outputs: Sequence[Tensor]) -> None:
 
 
 def take_marked_nodes(outputs: Sequence[Tensor]) -> set[Node]:
-    """The marked nodes behind the outputs, with their marks removed. Nodes that two runs share are the caller's."""
+    """Unmark and return the marked nodes behind the outputs. Two runs share them, so they were made outside `run`."""
     return {node for node in _nodes_behind(outputs) if _metadata(node).pop(_MARK, False)}
 
 
 def save_retained_grads(nodes: Collection[Node]) -> list[SavedGrad]:
-    """The `.grad` of each result of these nodes that had `retain_grad()` called. Any backward pass fills those."""
+    """Save the `.grad` of these nodes' results that called `retain_grad()`, since any backward pass fills it."""
     if not nodes:
         return []
     # No node leads to its results. `isinstance` would run the code of proxies.

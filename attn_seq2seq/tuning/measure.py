@@ -1,4 +1,4 @@
-"""Measuring time and peak memory."""
+"""Measure time and peak memory."""
 
 import contextlib
 import itertools
@@ -14,7 +14,7 @@ _STANDARD_ERROR = 2
 
 
 class Budget:
-    """The seconds that tuning may take."""
+    """A `Budget` counts down the seconds that tuning may take."""
 
     def __init__(self, seconds: float) -> None:
         self._end = clock() + seconds
@@ -33,7 +33,7 @@ class Budget:
 
 
 class Stopwatch:
-    """Adds up spans, each from idle devices to idle devices."""
+    """A `Stopwatch` adds up spans of time, and waits for the devices at both ends of each."""
 
     def __init__(self, devices: Sequence[torch.device]) -> None:
         self.seconds = 0.0
@@ -53,7 +53,7 @@ class Stopwatch:
 
 
 def peak_bytes(work: Callable[[], object], device: torch.device) -> int | None:
-    """The most bytes that the work has allocated at once. None on a device that does not tell."""
+    """Run the work, and return the most bytes that it had allocated at once, or None if the device does not tell."""
     if device.type == "cpu":
         return _peak_on_the_cpu(work)
     if device.type != "cuda":

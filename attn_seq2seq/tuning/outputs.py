@@ -1,4 +1,4 @@
-"""The tensors in what a run or a module returns, by the names that the report gives them."""
+"""Find the tensors in what a run or a module returns, and name them for the report."""
 
 import dataclasses
 from collections.abc import Iterator, Mapping
@@ -21,7 +21,7 @@ def tensors_of_run(returned: object) -> dict[str, Tensor]:
 
 
 def named_tensors(name: str, value: object) -> Iterator[tuple[str, Tensor]]:
-    """Each tensor within the value, and a tensor copied from each NumPy array of numbers."""
+    """Yield (name, tensor) for each tensor within the value, and for a copy of each NumPy array of numbers."""
     if isinstance(value, Tensor):
         yield name, value
     elif isinstance(value, (numpy.ndarray, numpy.generic)) and value.dtype.kind in _NUMERIC_KINDS:

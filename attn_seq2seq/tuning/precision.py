@@ -1,4 +1,4 @@
-"""The precision in which a run computes, and how much of a difference that explains."""
+"""Find the precision in which a run computes, and how much of a difference that explains."""
 
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -24,7 +24,7 @@ TOLERANCES = {
 
 
 def precision_of(model: nn.Module, device: torch.device, dtypes: Iterable[torch.dtype]) -> str:
-    """The coarsest precision in which the run computes, as a key of `TOLERANCES`."""
+    """Return the coarsest precision in which the run computes, as a key of `TOLERANCES`."""
     names = {str(dtype).removeprefix("torch.") for dtype in dtypes}
     if "float32" in names:
         names |= {{"bf16": "bfloat16"}.get(mode, mode) for mode in _float32_modes(model, device)}
@@ -32,7 +32,7 @@ def precision_of(model: nn.Module, device: torch.device, dtypes: Iterable[torch.
 
 
 def _float32_modes(model: nn.Module, device: torch.device) -> list[str]:
-    """The precisions to which torch may round this model's float32. cuDNN takes TF32 by default."""
+    """Return the precisions to which torch may round this model's float32. cuDNN takes TF32 by default."""
     backends: Any = torch.backends  # its stubs lack these settings
     if device.type != "cuda":
         return [backends.mkldnn.matmul.fp32_precision]

@@ -1,4 +1,4 @@
-"""Timing settings beside the untouched model, and telling a gain from noise."""
+"""Time settings beside the untouched model, and tell a gain from noise."""
 
 import dataclasses
 import math
@@ -21,7 +21,7 @@ _CHANCE = 0.001  # of a win by luck; small, as each setting has that chance afte
 
 @dataclasses.dataclass
 class Trial:
-    """What is known of one setting. The untouched model's `arguments` are None."""
+    """A `Trial` holds what is known of one setting. The untouched model's `arguments` are None."""
 
     arguments: Arguments | None
     rejection: str | None = None
@@ -35,11 +35,11 @@ class Trial:
         return statistics.median(self.times)
 
     def speed_up(self, untouched: "Trial") -> float:
-        """The untouched model's median time over this setting's, in the rounds that both ran."""
+        """Return the untouched model's median time over this setting's, in the rounds that both ran."""
         return statistics.median(untouched.times[: len(self.times)]) / self.seconds
 
     def speed_ups(self, untouched: "Trial") -> list[float]:
-        """The speed-up in each round."""
+        """Return the speed-up in each round."""
         return [theirs / ours for theirs, ours in zip(untouched.times, self.times, strict=False)]
 
 
@@ -61,7 +61,7 @@ def race(untouched: Trial, trials: Sequence[Trial], time_once: Callable[[Trial],
 
 
 def winner(untouched: Trial, trials: Sequence[Trial]) -> Trial | None:
-    """The fastest clear winner. A named backend must lead by 5%, since "auto" suits other batches and devices too."""
+    """Return the fastest clear winner. A named backend must lead by 5%, since "auto" also suits other batches."""
 
     def merit(trial: Trial) -> float:
         is_named = trial.arguments is not None and "backend" in trial.arguments
@@ -79,7 +79,7 @@ def _is_decided(untouched: Trial, running: Sequence[Trial]) -> bool:
 
 
 def _clearly_wins(trial: Trial, untouched: Trial) -> bool:
-    """Whether it leads by 5%, in more rounds than luck explains. Of a few rounds it must win all, far or steadily."""
+    """True if the trial leads by 5% in more rounds than luck explains. Of a few it must win all, far or steadily."""
     if trial.speed_up(untouched) < WORTHWHILE:
         return False
     ratios = trial.speed_ups(untouched)

@@ -1,4 +1,4 @@
-"""Recording what each step returns, since a mean loss can hide states that have moved.
+"""Record what each step returns, since a mean loss can hide states that have moved.
 
 A named step is traced, so a hook within it, a global hook or a mode would change the route that is checked. It is
 therefore wrapped from outside, and only modules that lie outside every named step get hooks.
@@ -17,12 +17,12 @@ from .. import nn as our_modules
 from ..swaps import LAYERS, install
 from .outputs import named_tensors
 
-# Of each tensor that a call returns. Not measured: it bounds 1,000 steps of ten modules at 650 MB.
+# Values sampled from each tensor that a call returns. Not measured: it bounds 1,000 steps of ten modules at 650 MB.
 _MOST_VALUES = 1 << 14
 
 
 class CallSite(NamedTuple):
-    """A module or a method whose calls can be reached from outside the steps."""
+    """A `CallSite` is a module or a method whose calls can be recorded without touching a traced step."""
 
     module: str  # its name in `named_modules()`
     method: str | None  # of a step, which is wrapped; None for any other module, which gets a hook
@@ -33,7 +33,7 @@ class CallSite(NamedTuple):
 
 
 def call_sites(model: nn.Module, called: Collection[str]) -> tuple[CallSite, ...]:
-    """The steps of the setting that is applied, and the called modules outside them."""
+    """Return the steps of the applied setting, and the called modules outside them."""
     modules = dict(model.named_modules())
     steps = [CallSite(name, method) for name, module in modules.items() for method in _step_methods(module)]
     # Our own modules fold their layers into kernels, as a step does, and notice a hook on one.
@@ -50,12 +50,12 @@ def call_sites(model: nn.Module, called: Collection[str]) -> tuple[CallSite, ...
 
 
 def _step_methods(module: nn.Module) -> list[str]:
-    """The methods whose swap takes over the calls within them too: a named step's, or a known library's."""
+    """List the methods whose swap also takes over the calls within them: a named step's, or a known library's."""
     return [swap.name for swap in install.installed(module) if swap.description and type(swap) not in LAYERS.values()]
 
 
 def is_ours(module: nn.Module) -> bool:
-    """Whether its class is one of this package's, or a subclass of one."""
+    """True if the module's class is one of this package's, or a subclass of one."""
     return any(kind.__module__.startswith(our_modules.__name__) for kind in type(module).__mro__)
 
 
@@ -82,7 +82,7 @@ class StepRecorder:
             yield
 
     def results(self) -> dict[str, Tensor]:
-        """The samples of all calls end to end, on the CPU, by the names that the report gives them."""
+        """Return the samples of all calls end to end, on the CPU, by the names that the report gives them."""
         return {name: torch.cat([part.cpu() for part in parts]) for name, parts in self._samples.items()}
 
     def _call_step(self, site: CallSite, step: Callable[..., object], /, *args: object, **kwargs: object) -> object:

@@ -1,4 +1,4 @@
-"""What `autotune` found, and how it prints."""
+"""Hold and print what `autotune` found."""
 
 import collections
 import copy
@@ -11,12 +11,12 @@ import torch
 from .race import WORTHWHILE, Trial
 from .runner import Arguments
 
-_WIDTH = 100
+_WIDTH = 100  # columns of the printed report
 
 
 @dataclasses.dataclass(repr=False)
 class TuningReport:
-    """The result of `autotune`, which prints as a table. It holds no tensor and no module."""
+    """`autotune` returns this, which prints as a table. It holds no tensor and no module."""
 
     conditions: str
     untouched: Trial
@@ -30,12 +30,12 @@ class TuningReport:
 
     @property
     def arguments(self) -> Arguments | None:
-        """The keywords that make `accelerate` do the same to a fresh copy. None if no setting won."""
+        """Return the keywords that make `accelerate` do the same to a fresh copy, or None if no setting won."""
         return None if self.winner is None else copy.deepcopy(self.winner.arguments)
 
     @property
     def speed_up(self) -> float:
-        """The winner's speed-up over the untouched model. 1.0 if no setting won."""
+        """Return the winner's speed-up over the untouched model, or 1.0 if no setting won."""
         return 1.0 if self.winner is None else self.winner.speed_up(self.untouched)
 
     def __repr__(self) -> str:
@@ -90,7 +90,7 @@ class TuningReport:
         return [f"{cause}, so nothing was changed: the model is untouched.", *noisy]
 
     def _too_noisy(self, faster_than: float) -> list[str]:
-        """The spread of the fastest setting, if the table shows it as this fast and yet it was not applied."""
+        """Describe the fastest setting's spread, if the table shows it as this fast and yet it was not applied."""
         passed = [trial for trial in self.trials if trial.rejection is None]
         fastest = max(passed, key=lambda trial: trial.speed_up(self.untouched), default=None)
         if fastest is None or fastest.speed_up(self.untouched) < faster_than:
@@ -104,12 +104,12 @@ class TuningReport:
 
 
 def line(arguments: Arguments | None) -> str:
-    """The call of `accelerate` that applies the setting."""
+    """Return the call of `accelerate` that applies the setting."""
     return f"accelerate({', '.join(['model', *_keywords(arguments or {})])})"
 
 
 def label(arguments: Arguments | None) -> str:
-    """The setting's name in the table."""
+    """Return the setting's name in the table."""
     if arguments is None:
         return "untouched"
     return ", ".join(_keywords(arguments)) or "accelerate's defaults"
@@ -134,7 +134,7 @@ def _by_reason(reasons: dict[str, str]) -> list[str]:
 
 
 def _time(seconds: float) -> str:
-    """Milliseconds, to three digits or more."""
+    """Format the time in milliseconds, to three digits or more."""
     decimals = 0 if seconds >= 0.1 else 2 if seconds >= 1e-3 else 4
     return f"{seconds * 1e3:.{decimals}f} ms"
 

@@ -1,4 +1,4 @@
-"""Two ways to change how a run rounds, which tell a difference that rounding made from a fault.
+"""Change how a run rounds, in two ways, to tell a rounding difference from a fault.
 
 Both edit the model, so a snapshot must be put back afterwards.
 """
@@ -68,6 +68,6 @@ class _Widener:
 
     @staticmethod
     def _if_changed(old: Any, new: Any) -> Any:
-        """The old container where nothing in it was widened, since the callee may add to it."""
+        """Return the old container if nothing in it was widened, since the callee may add to it."""
         pairs = zip(old.values(), new.values(), strict=True) if type(old) is dict else zip(old, new, strict=True)
         return old if all(before is after for before, after in pairs) else new

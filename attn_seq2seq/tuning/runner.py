@@ -1,4 +1,4 @@
-"""Calling the user's function under one setting, always from the same state, and leaving no trace."""
+"""Call the user's function under one setting, always from the same state, and leave no trace."""
 
 import contextlib
 import math
@@ -21,14 +21,14 @@ from .watch import Watch
 
 __all__ = ["Arguments", "Results", "Runner", "describe_error", "leaving_no_trace"]
 
-MOST_WARM_UP_RUNS = 6  # which a setting that is just slow also gets
+MOST_WARM_UP_RUNS = 6  # a setting that is just slow gets all of these. No measurement is recorded
 # A run this much slower than the untouched one has compiled. Dynamo took 0.2 s for a tiny step on an AMD EPYC.
 _COMPILING_FACTOR = 1.5
 _COMPILING_SECONDS = 0.05
 
 
 class Results(NamedTuple):
-    """Copies of one run's tensors on the CPU, by the names that the report gives them."""
+    """`Results` holds CPU copies of one run's tensors, by the names that the report gives them."""
 
     outputs: dict[str, Tensor]
     gradients: dict[str, Tensor]
@@ -62,7 +62,7 @@ class Runner:
 
     @property
     def not_put_back(self) -> dict[str, str]:
-        """Why runs may have changed some of the model's attributes for good, by each attribute's path."""
+        """Map the path of each attribute that runs may have changed for good to the reason."""
         return self._snapshot.not_put_back
 
     def put_back(self) -> None:
@@ -110,7 +110,7 @@ class Runner:
             last_routes = routes
 
     def call(self) -> dict[str, Tensor]:
-        """The outputs of a run of the model as it is now, with no backward pass."""
+        """Run the model as it is now, with no backward pass, and return its outputs."""
         return tensors_of_run(self._run())
 
     def seconds(self, arguments: Arguments | None) -> float:
@@ -118,7 +118,7 @@ class Runner:
         return self.run_once().seconds
 
     def seconds_and_peak_bytes(self, arguments: Arguments | None) -> tuple[float, int | None]:
-        """One run's peak memory, and its time, which is rough since measuring memory may slow it."""
+        """Return one run's time and peak memory. The time is rough, since measuring memory may slow the run."""
         self.apply(arguments)
         times = []
         peak = measure.peak_bytes(lambda: times.append(self.run_once().seconds), self.devices[0])
@@ -126,14 +126,14 @@ class Runner:
         return times[0], None if peak is None else peak + held_by_graphs
 
     def call_sites(self, arguments: Arguments | None) -> tuple[CallSite, ...]:
-        """Where this setting's results can be recorded without changing its route."""
+        """Return the sites where this setting's results can be recorded without changing its route."""
         self.apply(arguments)
         hidden = self.watch.out_of_reach  # under a checkpoint or a compiler, which would see the recording's ops
         sites = recording.call_sites(self.model, self.watch.calls)
         return tuple(site for site in sites if site.module not in hidden)
 
     def results(self, sites: Iterable[CallSite]) -> tuple[Results, set[CallSite]]:
-        """Run the model as it is now. It gives the results, and those of the sites that some step called."""
+        """Run the model as it is now. Return its results, and those of the sites that were called within a step."""
         recorder = recording.StepRecorder(self.model, sites)
         done = self.run_once(recorder.recording())
         names = {id(parameter): name for name, parameter in self.model.named_parameters()}

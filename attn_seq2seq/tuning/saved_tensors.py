@@ -1,4 +1,4 @@
-"""Saving one tensor, or one `.grad`, and putting it back."""
+"""Save one tensor, or one `.grad`, and put it back."""
 
 import torch
 from torch import Tensor
@@ -7,7 +7,7 @@ from ..ops import compat, gate
 
 
 class SavedTensor:
-    """A tensor's storage, values, history and `.grad`. Nothing is written unless it has changed."""
+    """A `SavedTensor` keeps a tensor's storage, values, history and `.grad`, and writes back only what has changed."""
 
     def __init__(self, tensor: Tensor) -> None:
         self.tensor = tensor  # `put_back` replaces a view that it cannot detach
@@ -20,7 +20,10 @@ class SavedTensor:
         self._grad = SavedGrad(tensor) if tensor.is_leaf or tensor.retains_grad else None
 
     def put_back(self) -> bool:
-        """False if an edit in place has changed the history that the tensor already had, which cannot be undone."""
+        """Restore the tensor.
+
+        Return False if an in-place edit has changed its earlier history, which cannot be undone.
+        """
         is_edited = gate.version(self.tensor) != self._version
         with torch.inference_mode(self.tensor.is_inference()), torch.no_grad():
             if self._is_dense:
@@ -42,7 +45,10 @@ class SavedTensor:
             values.copy_(self._values)
 
     def _make_a_leaf(self) -> None:
-        """An edit in place may have given the tensor a history. Torch cannot take that from a view."""
+        """Detach the tensor from any history that an in-place edit gave it.
+
+        Torch cannot detach a view, so remake one.
+        """
         tensor = self.tensor
         if not tensor.is_leaf:
             base = compat.base_of(tensor)
@@ -55,7 +61,7 @@ class SavedTensor:
 
 
 class SavedGrad:
-    """The `.grad` of a leaf, or of a tensor that retains its gradient."""
+    """A `SavedGrad` keeps the `.grad` of a leaf, or of a tensor that retains its gradient."""
 
     def __init__(self, owner: Tensor) -> None:
         self._owner = owner
@@ -71,7 +77,7 @@ class SavedGrad:
 
 
 def _without_repeats(tensor: Tensor) -> Tensor:
-    """A view with one element of each expanded axis, since torch refuses to write to an address twice."""
+    """Return a view with one element of each expanded axis, since torch refuses to write to an address twice."""
     for axis, (size, stride) in enumerate(zip(tensor.shape, tensor.stride(), strict=True)):
         if size > 1 and stride == 0:
             tensor = tensor.narrow(axis, 0, 1)
@@ -79,7 +85,7 @@ def _without_repeats(tensor: Tensor) -> Tensor:
 
 
 def _are_equal(first: Tensor, second: Tensor) -> bool:
-    """Whether the values are the same, with NaN equal to NaN."""
+    """True if the values are the same, with NaN equal to NaN."""
     if torch.equal(first, second):
         return True
     return first.is_floating_point() and torch.allclose(first, second, rtol=0, atol=0, equal_nan=True)

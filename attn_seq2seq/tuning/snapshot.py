@@ -1,4 +1,4 @@
-"""Saving the state of a model and of the random generators, so that each run starts from it and leaves no trace."""
+"""Save the state of a model and of the random generators, so that each run starts from it and leaves no trace."""
 
 import argparse
 import array
@@ -42,7 +42,7 @@ _LIBRARIES_LEFT_ALONE = {*sys.stdlib_module_names, "torch", "numpy", "numba", "t
 
 
 class Snapshot:
-    """A copy of all the state that can be reached from a model's attributes, and of the global random generators."""
+    """A `Snapshot` copies all the state that a model's attributes reach, and that of the global random generators."""
 
     def __init__(self, model: nn.Module) -> None:
         self.not_put_back: dict[str, str] = {}  # the reason, by the path from the model
@@ -64,7 +64,7 @@ class Snapshot:
             write()
 
     def _save_all(self, model: nn.Module) -> None:
-        """Modules and their containers come first, so that the limits never fall on a parameter or a buffer."""
+        """Save all reachable state, modules first, so that the size limits never fall on a parameter or a buffer."""
         seen: dict[int, object] = {}  # it holds each value, so that no id is used twice
         on_modules: collections.deque[tuple[str, object]] = collections.deque([("", model)])
         in_objects: collections.deque[tuple[str, object]] = collections.deque()
@@ -92,7 +92,7 @@ class Snapshot:
         return True
 
     def _save(self, path: str, value: object) -> Parts:
-        """Save the value's own state, and give the values that it holds."""
+        """Save the value's own state, and yield the values that it holds."""
         if isinstance(value, nn.Module):
             self._save_state(lambda: type(value), functools.partial(object.__setattr__, value, "__class__"))
             self._save_contents(vars(value))
@@ -133,7 +133,7 @@ class Snapshot:
             self._save_state(value.copy, functools.partial(_write_array, value))
 
     def _save_generator(self, value: object) -> bool:
-        """False if it is no random generator with a state."""
+        """Save a random generator's state. Return False if the value is not one, or has no state."""
         if isinstance(value, numpy.random.Generator):
             value = value.bit_generator
         if isinstance(value, numpy.random.BitGenerator):
@@ -175,7 +175,7 @@ class Snapshot:
             slot.__delete__(value)
 
     def _with_new_views(self, parts: list[object]) -> list[object]:
-        """The parts, with each view that `SavedTensor` had to replace exchanged for the new one, also within tuples."""
+        """Return the parts, with each view that `SavedTensor` had to replace exchanged, also within tuples."""
         if not self._replaced:
             return parts
         return [self._with_new_view(part) for part in parts]
@@ -190,13 +190,16 @@ class Snapshot:
 
 
 def devices_of(model: nn.Module) -> list[torch.device]:
-    """The devices of the model's tensors, with any accelerator before the CPU."""
+    """Return the devices of the model's tensors, with any accelerator before the CPU."""
     devices = dict.fromkeys(tensor.device for tensor in (*model.parameters(), *model.buffers()))
     return sorted(devices, key=lambda device: device.type == "cpu") or [torch.device("cpu")]
 
 
 def _parts_of_module(path: str, module: nn.Module) -> Parts:
-    """Submodules, parameters and buffers come first, so that they go by their usual names."""
+    """Yield a module's attributes.
+
+    Submodules, parameters and buffers come first, so that they get their usual names.
+    """
     prefix = f"{path}." if path else ""
     yield from ((prefix + name, part) for name, part in module.named_children())
     yield from ((prefix + name, part) for name, part in module.named_parameters(recurse=False))
@@ -232,7 +235,7 @@ def _write_array(target: numpy.ndarray[Any, Any], saved: numpy.ndarray[Any, Any]
 
 
 def _contents(container: Container) -> list[object]:
-    """The container's items in a list. For a dict, each key and then its value."""
+    """List the container's items. For a dict, list each key and then its value."""
     if isinstance(container, dict):
         return [part for item in container.items() for part in item]
     return list(container)

@@ -1,6 +1,6 @@
-"""Which of a model's methods compute with the same large tensor again and again, as attention does with its keys.
+"""Find the methods that compute with the same large tensor again and again, as attention does with its keys.
 
-It reads Python's stack at each of torch's ops, so it sees methods as well as modules, and loops that are inline.
+This reads Python's stack at each of torch's ops, so it sees methods as well as modules, and loops that are inline.
 """
 
 import collections
@@ -41,7 +41,7 @@ class SteadyReads:
         self._latest_reads: dict[Hashable, list[MethodCall]] = {}
 
     def is_within(self, inner: str, outer: str) -> bool:
-        """Whether the outer method calls the inner one, directly or not."""
+        """True if the outer method calls the inner one, directly or not."""
         return outer in self._callers[inner] and inner not in self._callers[outer]
 
     def note(self, op: object, arguments: object, result: object) -> None:
@@ -78,7 +78,7 @@ class SteadyReads:
             self._callers[call.name].update(outer.name for outer in now[:depth])
 
     def _stack(self) -> tuple[list[MethodCall], Hashable]:
-        """The model's methods that are running, outer first, and the place that the innermost has reached."""
+        """Return the model's running methods, outer first, and the place that the innermost has reached."""
         frames: dict[str, FrameType] = {}
         place: list[Hashable] = []
         for frame in _frames():
@@ -106,13 +106,13 @@ class SteadyReads:
 
 
 def is_a_layer(module: nn.Module) -> bool:
-    """Whether it is one of torch's own, or a subclass of one that `accelerate` knows."""
+    """True if the module is one of torch's own, or a subclass of a layer that `accelerate` knows."""
     is_torchs = type(module).__module__.startswith("torch.") and not isinstance(module, nn.Sequential)
     return is_torchs or swap_for(module) in LAYERS.values()
 
 
 def _methods_of_the_users(model: nn.Module) -> dict[str, naming.Method]:
-    """Each method that could be a step, under the first of its names."""
+    """Return each method that could be a step, under the first of its names."""
     first_names: dict[naming.Method, str] = {}
     for name, method in naming.every_method(model).items():
         module = method.module
@@ -144,12 +144,12 @@ def _could_be_keys(tensor: Tensor) -> bool:
 
 
 def _identity(tensor: Tensor) -> Hashable:
-    """Equal for views that start at one element. A later tensor at the same address differs."""
+    """Return a key that is equal for views that start at one element, but not for a later tensor at that address."""
     return weakref.ref(tensor.untyped_storage()), tensor.storage_offset()
 
 
 def _is_computed(result: object, given: list[Tensor]) -> bool:
-    """Whether the op made a floating tensor, and not just a view."""
+    """True if the op made a new floating tensor, and not just a view."""
     storages = {id(tensor.untyped_storage()) for tensor in given}
     made = filter(_has_storage, compat.tensors_in(result))
     return any(tensor.is_floating_point() and id(tensor.untyped_storage()) not in storages for tensor in made)

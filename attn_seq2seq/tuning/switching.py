@@ -1,4 +1,4 @@
-"""Switching a model between settings of `accelerate`, each of which keeps what it has traced and captured."""
+"""Switch a model between settings of `accelerate`, each of which keeps what it has traced and captured."""
 
 from collections.abc import Callable
 from typing import Any
@@ -92,5 +92,5 @@ def installed_swaps(model: nn.Module) -> list[Swap]:
 
 
 def replayers_of(model: nn.Module) -> list[Replayer]:
-    """The owners of the CUDA graphs that the installed swaps have."""
+    """Return the owners of the CUDA graphs that the installed swaps have."""
     return [swap.replayer for swap in installed_swaps(model) if isinstance(swap, NamedStep) and swap.replayer]

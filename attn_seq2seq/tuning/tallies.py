@@ -1,4 +1,4 @@
-"""Counting what the installed swaps do during one run. The reasons are those that the swaps themselves give."""
+"""Count what the installed swaps do during one run, with the reasons that the swaps themselves give."""
 
 import contextlib
 import dataclasses
@@ -22,7 +22,7 @@ _NOT_FOUND = "none was found in it"
 
 @dataclasses.dataclass
 class Tally:
-    """How many calls took one of our paths, and why the others did not."""
+    """A `Tally` counts the calls that took one of our paths, and the reasons why the others did not."""
 
     taken: int = 0
     reasons: Counter[str] = dataclasses.field(default_factory=Counter)
@@ -36,7 +36,7 @@ class Tally:
         return max(self.reasons, key=self.reasons.__getitem__, default=None)
 
     def note(self, reason: str | None) -> None:
-        """Count a call, which took our path if it has no reason not to."""
+        """Count a call. A reason of None means that it took our path."""
         if reason is None:
             self.taken += 1
         else:
@@ -45,7 +45,7 @@ class Tally:
 
 @dataclasses.dataclass
 class StepTally:
-    """The calls of a named step. `parts` and `replayed` count only those that were traced."""
+    """A `StepTally` counts the calls of a named step. `parts` and `replayed` count only those that were traced."""
 
     traced: Tally = dataclasses.field(default_factory=Tally)
     parts: dict[str, Tally] = dataclasses.field(default_factory=lambda: {part: Tally() for part in findings.PARTS})
@@ -91,7 +91,7 @@ def counting(model: nn.Module) -> Iterator[RunTallies]:
 
 
 def name_of(path: str, swap: Swap) -> str:
-    """The name that `attention=` takes for the swap's method, in the module at this path."""
+    """Return the name that `attention=` takes for the swap's method, in the module at this path."""
     return path if swap.name == "forward" else naming.full_path(path, swap.name)
 
 
@@ -105,7 +105,7 @@ def _why_not_fused(part: str, plan: "Plan") -> str:
 
 
 def _first_weight(module: nn.Module) -> Tensor | None:
-    """The weight by which a traced step knows this layer."""
+    """Return the weight by which a traced step knows this layer."""
     if swap_for(module) not in LAYERS.values():
         return None
     weights = dict(module.named_parameters(recurse=False))

@@ -16,7 +16,9 @@ from .report import TuningReport, describe_conditions, label
 from .runner import Runner, describe_error
 from .switching import replayers_of
 
-_USUAL_PROBES = 2  # runs that looking for attention counts as, for a step and its attention. The rest is tracing
+# Looking for attention is charged as this many runs: one for a step, and one for its attention. The rest of its time
+# is taken to be tracing. Not measured.
+_USUAL_PROBES = 2
 
 
 def tune(runner: Runner, budget: Budget, say: Callable[[str], None]) -> TuningReport:
@@ -78,7 +80,7 @@ def tune(runner: Runner, budget: Budget, say: Callable[[str], None]) -> TuningRe
 
 
 def _backends_for(device: torch.device, precision: str) -> list[str]:
-    """The backends to try: "auto" and the device's best by name, or only the one that the environment sets."""
+    """List the backends to try: "auto" and the device's best by name, or only the one that the environment sets."""
     if backends.is_named("auto"):
         return [backends.resolve("auto")]
     dtype = torch.float64 if precision == "float64" else torch.float32

@@ -1,4 +1,4 @@
-"""Watching the first run: which modules it calls, in what dtypes, and whether it does what it must not."""
+"""Watch the first run for the modules that it calls, their dtypes, and anything that it must not do."""
 
 import collections
 import contextlib
@@ -41,7 +41,7 @@ class Watch(TorchFunctionMode):
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
-        """The hooks are global, so that the model's own stay as they are."""
+        """Watch the calls within the block. The hooks are global, so that the model's own stay as they are."""
         with (
             contextlib.closing(self.steady_reads),
             register_module_forward_hook(self._count),
@@ -55,7 +55,7 @@ class Watch(TorchFunctionMode):
             raise ValueError(_CALLS_NO_MODULE)
 
     def put_back_grads(self) -> None:
-        """Those that run touched, as `zero_grad` does. They may belong to inputs, or to another model."""
+        """Restore each `.grad` that `run` touched, as `zero_grad` does. It may belong to an input, or another model."""
         for grad in self._grads.values():
             grad.put_back()
 
