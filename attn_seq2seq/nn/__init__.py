@@ -1,4 +1,4 @@
-"""Modules built on the fused step."""
+"""These modules are built on the fused attention step."""
 
 from .attention import AdditiveAttention, Attention, DotAttention, GeneralAttention, LocationAttention
 from .decoder import AttentionDecoder, DecoderState

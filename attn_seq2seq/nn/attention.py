@@ -1,4 +1,4 @@
-"""Attention modules. They share one interface, and keep nothing of a batch on the module:
+"""The attention modules share one interface, and keep nothing of a batch on the module:
 
 memory = attention.memory(encoder_outputs, lengths=lengths)       # once per batch of sources
 context, weights, history = attention(query, memory, history)     # once per step; history starts as None
@@ -23,7 +23,7 @@ Attended = tuple[Tensor, Tensor, Tensor | None]
 
 
 class Attention(nn.Module):
-    """The base of the attention modules. The encoder outputs are the values, so the context has their width."""
+    """The attention modules derive from this. The encoder outputs are the values, so the context has their width."""
 
     key: nn.Linear | None
 
@@ -37,7 +37,7 @@ class Attention(nn.Module):
 
     @property
     def has_history(self) -> bool:
-        """Whether a step depends on the weights of earlier steps."""
+        """True if a step depends on the weights of earlier steps."""
         return False
 
     def memory(
@@ -110,14 +110,14 @@ def attend_by_location(
 
 
 class DotAttention(Attention):
-    """Attention with score = query . encoder_output"""
+    """Dot attention has score = query . encoder_output"""
 
     def __init__(self, size: int, *, scale: float = 1.0, backend: str = "auto") -> None:
         super().__init__(size, size, None, scale, backend)
 
 
 class GeneralAttention(Attention):
-    """Attention with score = query . (W encoder_output)    (Luong et al., 2015)"""
+    """General attention has score = query . (W encoder_output)    (Luong et al., 2015)"""
 
     def __init__(self, query_size: int, encoder_size: int, *, scale: float = 1.0, backend: str = "auto") -> None:
         super().__init__(query_size, encoder_size, nn.Linear(encoder_size, query_size, bias=False), scale, backend)
@@ -154,7 +154,7 @@ class _AdditiveBase(Attention):
 
 
 class AdditiveAttention(_AdditiveBase):
-    """Attention with score = v . tanh(W query + U encoder_output + b)    (Bahdanau et al., 2015)
+    """Additive attention has score = v . tanh(W query + U encoder_output + b)    (Bahdanau et al., 2015)
 
     With `coverage`, the sum of the earlier steps' weights, times a learned vector, joins that sum
     (See et al., 2017). The history is then the coverage, (B,S) or (B,N,S).
@@ -173,9 +173,9 @@ class AdditiveAttention(_AdditiveBase):
 
 
 class LocationAttention(_AdditiveBase):
-    """Additive attention that also sees a convolution of the previous and the cumulative weights.
+    """Location attention is additive, and also sees a convolution of the previous and the cumulative weights.
 
-    From Chorowski et al. (2015), in Tacotron 2's form. The history is those two, (B,2,S) or (B,N,2,S).
+    It follows Chorowski et al. (2015), in Tacotron 2's form. The history is those two, (B,2,S) or (B,N,2,S).
     """
 
     def __init__(

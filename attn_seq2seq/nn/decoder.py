@@ -1,4 +1,4 @@
-"""A GRU decoder around any attention module."""
+"""`AttentionDecoder` is a GRU decoder around any attention module."""
 
 from typing import Any, NamedTuple
 
@@ -20,7 +20,7 @@ from .steps import call_cell
 
 
 class DecoderState(NamedTuple):
-    """What one step hands to the next. Each tensor starts with (B,), or with (B,N) for N beams."""
+    """Each step hands this state to the next. Each tensor starts with (B,), or with (B,N) for N beams."""
 
     hidden: Tensor
     feed: Tensor | None  # the last step's output, with input feeding
@@ -59,7 +59,7 @@ class _CalledCell:
 
 
 class DecoderMemory(NamedTuple):
-    """What the steps of one loop share. Callers only pass it on."""
+    """The steps of one loop share this memory. Callers only pass it on."""
 
     source: Any  # an AttentionMemory or, with no attention, the one context (B,H)
     cell: _FusedCell | _CalledCell
@@ -67,7 +67,7 @@ class DecoderMemory(NamedTuple):
 
 
 class AttentionDecoder(Replayable):
-    """Luong et al.'s (2015) decoder. At each step:
+    """This is Luong et al.'s (2015) decoder. At each step:
 
         hidden    = GRU([embedding(token), previous output], hidden)
         context   = attention(hidden)
@@ -152,7 +152,7 @@ class AttentionDecoder(Replayable):
         lengths: Lengths | None = None,
         keep_mask: Tensor | None = None,
     ) -> tuple[Tensor, Tensor | None]:
-        """Teacher forcing: log_probs (B,T,vocabulary) and weights (B,T,S) for the input `tokens` (B,T)."""
+        """Return log_probs (B,T,vocabulary) and weights (B,T,S), teacher-forced on the input `tokens` (B,T)."""
         start = self.start(encoder_outputs, hidden, lengths=lengths, keep_mask=keep_mask)
         outputs, weights = self._teacher_force(tokens, *start)
         return self.output(outputs).log_softmax(-1), weights
@@ -168,7 +168,10 @@ class AttentionDecoder(Replayable):
         keep_mask: Tensor | None = None,
         ignore_index: int = -100,
     ) -> Tensor:
-        """The negative log-likelihood of `targets` (B,T) under `forward`, summed. On a CPU it is faster and smaller."""
+        """Return the summed negative log-likelihood of `targets` (B,T).
+
+        On a CPU it is faster and smaller than computing that from `forward`.
+        """
         checks.shape("targets", targets, {"the tokens'": tuple(tokens.shape)})
         start = self.start(encoder_outputs, hidden, lengths=lengths, keep_mask=keep_mask)
         outputs = self._teacher_force(tokens, *start)[0]
@@ -248,7 +251,7 @@ class AttentionDecoder(Replayable):
         return NamedLoop(self.replayer, replayed.decoder_step, constants, shared)
 
     def _still_serves(self, graphed: NamedLoop[DecoderConstants]) -> bool:
-        """Whether nothing that the graphed step assumes has changed since `start`."""
+        """True if nothing that the graphed step assumes has changed since `start`."""
         return not gate.is_traced() and graphed.is_unedited() and graphed.constants.dropout == self._dropout_rate()
 
     def _graphed_cell(self, constants: DecoderConstants) -> NamedLoop[DecoderConstants]:

@@ -1,4 +1,4 @@
-"""The one rule for a layer whose weights we want to read instead of calling it.
+"""Decide when a layer's weights may be read instead of calling the layer.
 
 A layer is *plain* if calling it would do nothing but its class's arithmetic on its weights.
 
@@ -40,7 +40,7 @@ def is_plain(layer: nn.Module, kind: type[nn.Module]) -> bool:
 
 
 def has_forward_of(layer: nn.Module, kind: type[nn.Module]) -> bool:
-    """Whether the layer's `forward` is the one that torch ships for this kind, down to the functions that it calls."""
+    """True if the layer's `forward` is the one that torch ships for this kind, down to the functions that it calls."""
     return _inherits_forward(layer, kind) and patched_function(layer, kind) is None
 
 
@@ -51,7 +51,7 @@ def _inherits_forward(layer: nn.Module, kind: type[nn.Module]) -> bool:
 
 
 def patched_function(layer: nn.Module, kind: type[nn.Module]) -> str | None:
-    """The name of a function that a call of the layer would run, and that is no longer torch's own."""
+    """Return the name of a function that a call of the layer would run, and that is no longer torch's own."""
     if isinstance(layer, nn.RNNBase):
         for name in _METHODS_OF_LAYERS:
             if name in layer.__dict__:
@@ -86,7 +86,7 @@ def _functions_called_by(kind: type[nn.Module]) -> tuple[tuple[Any, ...], tuple[
 
 
 def is_torchs_own(function: object, name: str) -> bool:
-    """Whether torch itself defines the function under this name. `functools.wraps` cannot fake what is read here."""
+    """True if torch itself defines the function under this name. `functools.wraps` cannot fake what is read here."""
     if isinstance(function, BuiltinFunctionType):
         return function.__name__ == name
     if not isinstance(function, FunctionType):
@@ -105,7 +105,7 @@ def check_whole(layer: nn.Module, name: str) -> None:
 
 
 def fold(layer: nn.Module, kind: type[nn.Module], name: str, input_size: int) -> None:
-    """Bring the weights up to date. `prune`, `weight_norm` and `spectral_norm` make them in pre-hooks."""
+    """Run the layer's pre-hooks, where `prune`, `weight_norm` and `spectral_norm` make its weights."""
     check_whole(layer, name)
     if compat.has_hooks_after_forward(layer) or not has_forward_of(layer, kind):
         skipped = "forward and backward hooks" if has_forward_of(layer, kind) else "own forward"

@@ -1,4 +1,4 @@
-"""The decoders' steps as functions of tensors alone, which is what `cuda_graph=True` replays."""
+"""Express the decoders' steps as functions of tensors alone, which is what `cuda_graph=True` replays."""
 
 import functools
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -38,7 +38,7 @@ _KNOWN_ATTENTION = (DotAttention, GeneralAttention, AdditiveAttention, LocationA
 
 
 class Replayable(nn.Module):
-    """A module with the option `cuda_graph`."""
+    """Modules with the option `cuda_graph` derive from this."""
 
     cuda_graph = False  # as in a pickle from before the option
 
@@ -49,14 +49,14 @@ class Replayable(nn.Module):
 
     @functools.cached_property
     def replayer(self) -> Replayer:
-        """The owner of the step's graphs."""
+        """Return the `Replayer` that owns the step's graphs."""
         return Replayer(f"{type(self).__name__}'s step")
 
     def _replays(self, like: Tensor) -> bool:
         return self.cuda_graph and not gate.is_traced() and can_replay(like)
 
     def _can_fold(self, kinds: Mapping[str, type[nn.Module]]) -> bool:
-        """Whether a graph may stand in for calls of these layers, given by their paths. Warns once if not."""
+        """True if a graph may stand in for calls of these layers, given by their paths. Warns once if not."""
         for path, kind in kinds.items():
             layer = self.get_submodule(path)
             if not _is_plain(layer, kind):
@@ -73,7 +73,7 @@ def _is_plain(layer: nn.Module, kind: type[nn.Module]) -> bool:
 
 
 class NamedLoop(Generic[Constants]):
-    """One loop of a `NamedStep`. Which of its varying tensors are absent may change from step to step."""
+    """A `NamedLoop` replays one loop of a step whose tensors go by name. Which are absent may change at each step."""
 
     def __init__(self, replayer: Replayer, step: NamedStep[Constants], constants: Constants, shared: Named) -> None:
         self.constants = constants
@@ -85,7 +85,7 @@ class NamedLoop(Generic[Constants]):
         self._loops: dict[tuple[str, ...], ReplayLoop] = {}
 
     def is_unedited(self) -> bool:
-        """Whether the shared tensors are as they were when the loop began."""
+        """True if the shared tensors are as they were when the loop began."""
         return self._stamp is not None and self._stamp.holds()
 
     def __call__(self, **varying: Tensor | None) -> tuple[Tensor, ...] | None:
@@ -147,7 +147,7 @@ def attention_layers(attention: Attention | None) -> dict[str, type[nn.Module]]:
 
 
 def named_parameters(name: str, layer: Any) -> Named:
-    """The weight and bias of a layer, which may be None."""
+    """Return a layer's weight and bias by name. Both are None if the layer is."""
     return {f"{name}_{part}": None if layer is None else getattr(layer, part) for part in ("weight", "bias")}
 
 
@@ -177,7 +177,7 @@ def decoder_step(constants: DecoderConstants, given: Named) -> tuple[Tensor, ...
 
 
 def summary_for(hidden: Tensor, summary: Tensor) -> Tensor:
-    """The context of a decoder with no attention, for each of its beams."""
+    """Return the context of a decoder with no attention, repeated for each of its beams."""
     return (summary if hidden.dim() == 2 else summary.unsqueeze(1).expand_as(hidden)).to(hidden.dtype)
 
 

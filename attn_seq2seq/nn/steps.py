@@ -1,4 +1,4 @@
-"""A user's own cells and linear layers, stepped faster. Make each once per loop, as you do an `AttentionMemory`."""
+"""Step a user's own cells and linear layers faster. Make each step once per loop, as you do an `AttentionMemory`."""
 
 from typing import Any
 
@@ -129,7 +129,7 @@ class LSTMStep(_CellStep):
 
 
 class LinearStep:
-    """An `nn.Linear` that a loop calls at every step. Its weight's gradient takes one matmul per loop.
+    """Steps an `nn.Linear` that a loop calls at every step. Its weight's gradient takes one matmul per loop.
 
     If it has hooks or a forward of its own, it is called.
     """

@@ -1,4 +1,4 @@
-"""The textbook encoder-decoder with attention."""
+"""`AttentionEncoderDecoder` is the textbook encoder-decoder with attention."""
 
 import torch
 from torch import Tensor, nn
@@ -14,7 +14,7 @@ from .steps import GRUStep
 
 
 class AttentionEncoderDecoder(Replayable):
-    """A GRU encoder, and a GRU decoder whose only input is the context C_t.
+    """This model has a GRU encoder, and a GRU decoder whose only input is the context C_t.
 
     The decoder starts from the encoder's last state. At each step its state is the query, and the encoder's
     outputs are the keys and values. With `cuda_graph`, each step on CUDA is replayed from CUDA graphs.
@@ -39,7 +39,7 @@ class AttentionEncoderDecoder(Replayable):
         self.linear = nn.Linear(hidden_size, output_size)
 
     def forward(self, src: Tensor, trg_len: int, lengths: Lengths | None = None) -> Tensor:
-        """Log-probabilities (trg_len,B,output_size) for `src` (S,B,input_size), padded at its end."""
+        """Return log-probabilities (trg_len,B,output_size) for `src` (S,B,input_size), padded at its end."""
         checks.floating("src", src)
         if src.dim() != 3 or src.shape[0] == 0 or src.shape[2] != self.encoder.input_size:
             raise ValueError(f"src must have shape (S,B,{self.encoder.input_size}) with S > 0, got {tuple(src.shape)}")
@@ -66,7 +66,7 @@ class AttentionEncoderDecoder(Replayable):
         return NamedLoop(self.replayer, textbook_step, settings, shared)
 
     def _encode(self, src: Tensor, lengths: Tensor | None) -> tuple[Tensor, Tensor]:
-        """The encoder's outputs, and its state at the end of each source."""
+        """Return the encoder's outputs, and its state at the end of each source."""
         if lengths is None:
             encoded, last = self.encoder(src)
             return encoded, last.squeeze(0)
