@@ -30,7 +30,7 @@ def accelerate(
 
     Args:
         model: A whole network, just its decoder, or a list or tuple of modules. Names then start with the index.
-        backend: "auto" takes over each call only where that gains. "eager", "triton" and "numba" always do.
+        backend: "auto" takes over each call only where that is faster. "eager", "triton" and "numba" always do.
         layers: Whether torch's own linear layers, embeddings, GRUs and LSTMs are sped up.
         attention: True for the attention of the known libraries, or False for none. A name adds that module or method,
             whatever its class, as in "decoder.attention" or "decoder.decode". So does a list. "" names the model.
@@ -78,7 +78,7 @@ def accelerate(
 def _steps_to_replay(
     model: nn.Module, named: dict[str, naming.Method], backend: str, layers: bool, has_libraries: bool
 ) -> dict[str, tuple[nn.Module, rewrite.NamedStep]]:
-    """The steps that `cuda_graph` adds to those just named: what was named before, and the known libraries' steps."""
+    """Return the steps that `cuda_graph` adds to those just named: any named before, and the known libraries'."""
     steps = {}
     libraries = dict(swap.step for swap in ATTENTION.values()) if has_libraries else {}
     for path, module in model.named_modules():
@@ -105,7 +105,7 @@ def restore(model: Model) -> None:
 
 
 def as_one_module(model: object) -> nn.Module:
-    """The model itself, or a container of its modules, whose names for them start with their index."""
+    """Return the model itself, or a container of its modules, whose names for them start with their index."""
     if isinstance(model, nn.Module):
         return model
     if not isinstance(model, (list, tuple)):
@@ -117,13 +117,13 @@ def as_one_module(model: object) -> nn.Module:
 
 
 def swap_for(module: nn.Module) -> type[ClassSwap] | None:
-    """The swap for the module's class, or for the nearest of its bases."""
+    """Return the swap for the module's class, or for the nearest of its bases."""
     names = map(full_name, type(module).__mro__)
     return next(filter(None, (LAYERS.get(name) or ATTENTION.get(name) for name in names)), None)
 
 
 def why_left_alone(module: nn.Module) -> str | None:
-    """Why a module of a class that `accelerate` knows, or of a subclass of one, gains nothing as it is now."""
+    """Say why a module of a class that `accelerate` knows, or of a subclass of one, gains nothing as it is now."""
     swap = swap_for(module)
     return None if swap is None else install.obstacle(module) or swap.obstacle(module) or swap.setting_obstacle(module)
 

@@ -1,4 +1,4 @@
-"""What the libraries' attention modules have in common."""
+"""The swaps for the libraries' attention modules share this code."""
 
 from collections.abc import Sequence
 from typing import Any, ClassVar
@@ -55,7 +55,7 @@ class AttentionSwap(ClassSwap):
         return None
 
     def obstacle_to_attending(self, module: Any, keys: Any, values: Any, mask: Any, query: Any) -> str | None:
-        """Why the library's own code should run, if it should: it is quicker, or it would broadcast or promote."""
+        """Say why the library's own code should run, if it should: it is quicker, or it would broadcast or promote."""
         if not pays.may_take_attention(self.backend, keys):
             return pays.TOO_SMALL
         obstacle = self.passing_obstacle(module)
@@ -89,7 +89,7 @@ class AttentionSwap(ClassSwap):
         features: Tensor | None = None,
         scale: float = 1.0,
     ) -> tuple[Tensor, Tensor]:
-        """Give (context, weights). The mask must be a tensor of our own, since the caller may edit theirs unseen."""
+        """Return (context, weights). The mask must be a tensor of our own, since the caller may edit theirs unseen."""
         self.note_taken()
         autocast = autocast_dtype(device_type_of(keys))
         score = Score()
@@ -116,14 +116,14 @@ class AttentionSwap(ClassSwap):
 def _attend_by_halves(
     memory: AttentionMemory, query: Tensor, keep_mask: Tensor, features: Tensor | None, dtype: torch.dtype
 ) -> tuple[Tensor, Tensor]:
-    """The context is made from the weights that are returned, so that they get their whole gradient."""
+    """Attend by the scores and then their weighted sum, so that the returned weights get their whole gradient."""
     scores = memory.scores(query, keep_mask=keep_mask, features=features)
     weights = cast(torch.where(keep_mask, scores.softmax(-1), 0.0), dtype)  # zeros, not NaN, if nothing is kept
     return memory._sum_of_kept(weights, keep_mask), weights
 
 
 def _fit(layers: Sequence[Any], keys: Tensor, *others: Tensor) -> bool:
-    """Whether the folded layers, the energy layer first, and the tensors agree, as they are or under autocast."""
+    """True if the folded layers (the energy layer first) and the tensors agree, as they are or under autocast."""
     if not all(gate.admits(keys.device, layer.weight, layer.bias) for layer in layers):
         return False
     if layers and layers[0].weight.shape != (1, keys.shape[2]):

@@ -1,4 +1,4 @@
-"""JoeyNMT's attention. Its decoder projects the keys at each call, and leaves them on the module."""
+"""Swap JoeyNMT's attention. Its decoder projects the keys at each call, and leaves them on the module."""
 
 from typing import Any, ClassVar
 

@@ -1,4 +1,4 @@
-"""The swaps for torch's own layers. Each module is still called, so its hooks run."""
+"""Swap torch's own layers. Each module is still called, so its hooks run."""
 
 from collections.abc import Sequence
 from typing import Any, ClassVar
@@ -64,7 +64,7 @@ class Linear(_Layer):
 
 
 def linear_step(backend: str, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | None:
-    """Run `functional.linear` on our path. It gives None if the tensors do not fit, so that torch can report that."""
+    """Run `functional.linear` on our path. Return None if the tensors do not fit, so that torch can report that."""
     if not (gate.product_fits(input, weight, inner_axis=1) and input.is_floating_point()):
         return None
     dtypes_agree = input.dtype == weight.dtype or {input.dtype, weight.dtype} <= CAST_BY_AUTOCAST
@@ -106,7 +106,7 @@ class Embedding(_Layer):
 
 
 def embedding_step(tokens: Tensor, weight: Tensor, padding: int | None) -> Tensor | None:
-    """Run a plain lookup on our path. It gives None if the tensors do not fit, so that torch can report that."""
+    """Run a plain lookup on our path. Return None if the tensors do not fit, so that torch can report that."""
     if not (gate.admits(weight.device, weight, tokens) and weight.dim() == 2 and weight.is_floating_point()):
         return None
     if padding is not None and not 0 <= padding < len(weight):
@@ -116,7 +116,7 @@ def embedding_step(tokens: Tensor, weight: Tensor, padding: int | None) -> Tenso
 
 
 def cell_step(cell: Cell, backend: str, input: Tensor, state: State, weights: Weights) -> State | None:
-    """Run one step of one layer, on tensors that the gate has admitted. It gives None if the weights do not fit."""
+    """Run one step of one layer, on tensors that have passed `gate.admits`. Return None if the weights do not fit."""
     if not torch.is_grad_enabled():  # there is no loop to find
         if not (gate.admits(input.device, *weights) and _agree(form_of(cell, weights), input, state)):
             return None
@@ -133,7 +133,7 @@ def cell_step(cell: Cell, backend: str, input: Tensor, state: State, weights: We
 def layers_step(
     cell: Cell, backend: str, input: Tensor, state: State, weights: Sequence[Weights], time_axis: int, dropout: float
 ) -> tuple[Tensor, State] | None:
-    """Run one step of each layer of a GRU or an LSTM, with dropout between them. It gives (output, state)."""
+    """Run one step of each layer of a GRU or an LSTM, with dropout between them. Return (output, state)."""
     # Torch copies what is strided, and gives results of their own. So the caller may edit any of these.
     output = input.squeeze(time_axis).contiguous()
     states: list[State] = []
@@ -159,7 +159,7 @@ def _join_layers(parts: tuple[Tensor, ...]) -> Tensor:
 
 
 def has_our_dtypes(input: Tensor, state: Sequence[Tensor], is_cell: bool) -> bool:
-    """Whether torch's layer would take these dtypes, and give those that ours does."""
+    """True if torch's layer would take these dtypes, and return those that ours does."""
     if autocast_dtype(device_type_of(input)) is None:
         return input.dtype == state[0].dtype == state[-1].dtype and input.is_floating_point()
     # Only CUDA's cells give their state in autocast's dtype. Without gradients there is nothing to gain.
@@ -168,7 +168,7 @@ def has_our_dtypes(input: Tensor, state: Sequence[Tensor], is_cell: bool) -> boo
 
 
 def _agree(form: CellForm | None, input: Tensor, state: State) -> bool:
-    """Whether weights of this form take the step, whose own dtypes `has_our_dtypes` has passed."""
+    """True if weights of this form fit the input and state, whose own dtypes have passed `has_our_dtypes`."""
     if form is None or form.device != input.device:
         return False
     if form.input_size != input.shape[1] or form.hidden_size != state[0].shape[1]:
@@ -182,7 +182,7 @@ class _Recurrent(_Layer):
     cell: ClassVar[Cell]
 
     def _usable_state(self, module: Any, input: Any, given: Any, layers: int | None) -> State | str:
-        """The state as a tuple, if the call is one step on a batch that we should take. Otherwise the reason.
+        """Return the state as a tuple if the call is one step on a batch that we should take, or else the reason.
 
         `layers` is None for a cell, whose tensors lack that axis.
         """

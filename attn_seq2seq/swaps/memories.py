@@ -1,4 +1,4 @@
-"""The memory that a library's attention keeps between steps, with no knowledge of the caller's loop."""
+"""Keep an `AttentionMemory` between a library's steps, with no knowledge of the caller's loop."""
 
 from typing import Any, NamedTuple
 
@@ -13,7 +13,7 @@ from ..ops.modes import autocast_dtype, cast, device_type_of
 
 
 class Score(NamedTuple):
-    """A score's parameters, as the user's layers hold them. All None is the dot score."""
+    """A `Score` holds a score's parameters as the user's layers do. For the dot score all are None."""
 
     vector: Tensor | None = None
     bias: Tensor | None = None
@@ -56,7 +56,7 @@ class _KeptMemory(NamedTuple):
 def kept_memory(
     module: object, keys: Tensor, values: Tensor, score: Score, scale: float, backend: str
 ) -> AttentionMemory:
-    """Give the same memory for as long as the module brings the same tensors, unedited."""
+    """Return the same memory for as long as the module brings the same tensors, unedited."""
     tensors = (keys, values, *score)
     marks = [scale, *[_mark(tensor) for tensor in tensors if tensor is not None]]
     # The CPU's backends lay the parameters out anew, once per memory, and would miss an edit through `.data`.

@@ -1,4 +1,4 @@
-"""From the names in `accelerate(model, attention=...)` to the methods that are to be traced."""
+"""Resolve the names in `accelerate(model, attention=...)` to the methods that are to be traced."""
 
 import difflib
 import inspect
@@ -17,7 +17,7 @@ class Method(NamedTuple):
 
 
 def methods_named(model: nn.Module, attention: object, is_known: Callable[[nn.Module], bool]) -> dict[str, Method]:
-    """The methods by their names. A module within another named one is left out, as is one that `is_known`."""
+    """Return the methods by name. A module within another named one is left out, as is one that `is_known`."""
     known = every_method(model)
     methods = {name: known[name] for name in _check_names(attention, list(known))}
     outer = [module for module, name in methods.values() if name == "forward"]
@@ -37,7 +37,7 @@ def methods_named(model: nn.Module, attention: object, is_known: Callable[[nn.Mo
 
 
 def every_method(model: nn.Module) -> dict[str, Method]:
-    """What each possible name stands for. A module's own name stands for its `forward`."""
+    """Map each possible name to its method. A module's own name stands for its `forward`."""
     methods = {}
     for path, module in model.named_modules(remove_duplicate=False):
         methods[path] = Method(module, "forward")

@@ -1,4 +1,4 @@
-"""The one rule for whether "auto" takes over a call. A named backend always does, within the limits on memory.
+"""Decide whether "auto" takes over a call. A named backend always does, within the limits on memory.
 
 The rule goes by sizes, device and mode, and never by a clock, so that results repeat. Each `may_` function is a first
 test that costs next to nothing. Unless a comment says otherwise, the CPU's thresholds were measured with the layer
@@ -25,7 +25,7 @@ TOO_SMALL = 'at these sizes "auto" expects no gain'
 
 class Verdict(enum.Enum):
     NO = enum.auto()
-    IN_A_LOOP = enum.auto()  # from its second call before a backward pass, so that a plain MLP pays nothing
+    IN_A_LOOP = enum.auto()  # from its second call before a backward pass, so that a plain MLP loses nothing
     YES = enum.auto()
 
 
@@ -54,8 +54,8 @@ def _could_be_capturing() -> bool:
 
 
 def _threads() -> int:
-    """The number by which a gain is divided: torch's ops are shared among the threads, and our Python is not."""
-    return min(torch.get_num_threads(), 8)
+    """Return the number by which a gain is divided: torch's ops are shared among the threads, and our Python is not."""
+    return min(torch.get_num_threads(), 8)  # the cap is not measured
 
 
 def _has_a_plain_size(input: Any) -> bool:
@@ -64,7 +64,7 @@ def _has_a_plain_size(input: Any) -> bool:
 
 
 def _thin_rows(elements: int) -> range:
-    """The row counts at which the thin product gains more than its checks cost, for a weight of this size."""
+    """Return the row counts at which the thin product gains more than its checks cost, for a weight of this size."""
     return range(3 if IS_INTEL else 1 if elements >= UNCACHED_WEIGHT else 2, MOST_THIN_ROWS + 1)
 
 
@@ -98,9 +98,9 @@ def can_defer_gradients() -> bool:
 
 # Linear layers and embeddings, by the elements of their weight.
 
-# AMD's processors rewrite a small gradient faster than Intel's, so deferral pays later there.
+# AMD's processors rewrite a small gradient faster than Intel's, so there deferring it needs a larger weight.
 _DEFERS_A_LINEAR_FROM = 200_000 if IS_INTEL else 300_000
-_DEFERS_A_TABLE_FROM = 200_000
+_DEFERS_A_TABLE_FROM = 200_000  # the sweep has no embedding, and no measurement is recorded
 _DEFERS_A_THIN_LINEAR_FROM = 190_000
 _THIN_PAYS_FROM = 2 * LARGE_WEIGHT  # where it gains more than the checks before it cost
 _TRAINS_THIN_FROM = _THIN_PAYS_FROM if IS_INTEL else LARGE_WEIGHT
@@ -180,7 +180,7 @@ def _is_trained(weight: Tensor) -> bool:
 
 
 def _outweighs_its_factors(elements: int, factors: int, overhead: int) -> bool:
-    """Deferring spares a write and an add of the weight's size, and costs two copies of the factors."""
+    """True if deferring gains: it spares a write and an add of the weight's size, but copies the factors twice."""
     return elements >= overhead + 2 * factors
 
 
@@ -231,14 +231,15 @@ def cell(backend: str, rows: int, weight_hh: Tensor, replaces_onednn: bool) -> b
 
 
 class _Rates(NamedTuple):
-    """Nanoseconds saved per element of the keys or values, by what the module would have run."""
+    """`_Rates` holds the nanoseconds saved per element of the keys or values, by what the module would have run."""
 
     additive: float
     multiply_and_sum: float
     matmul: float
 
 
-# By place, and by whether gradients are on. A GPU's are the passes over memory that it is spared, at 2 TB/s.
+# By place, and by whether gradients are on. A GPU's are the passes over memory that it is spared, at 2 TB/s. The layer
+# sweep has no attention, and no measurement is recorded for the CPU's rates, `_MULTIPLY_ADD` or `_A_FUSED_CALL`.
 _RATES = {
     (_Place.NUMBA, False): _Rates(2.5, 1.0, 0.1),
     (_Place.NUMBA, True): _Rates(6.0, 4.5, 2.2),
@@ -247,12 +248,13 @@ _RATES = {
     (_Place.GPU, False): _Rates(0.008, 0.004, 0.0),
     (_Place.GPU, True): _Rates(0.025, 0.02, 0.008),
 }
-_MULTIPLY_ADD = {"cpu": 0.025e-9, "other": 0.00005e-9}
+_MULTIPLY_ADD = {"cpu": 0.025e-9, "other": 0.00005e-9}  # seconds
 _CHECKSUM = 0.2e-9  # per element and step, as the captioning style showed on a Zen 3
 _A_FUSED_CALL = 250e-6  # of a library's attention, with the checks before it
 _A_TRACED_HALF = 60e-6  # this and the next are estimates, under which the tutorial's style gains on a Zen 3
 _A_HOISTED_CALL = 30e-6
 _SMALLEST_ATTENTION = 1 << 15  # elements, under which these rates could never cover those costs
+_UNKEPT_ATTENTION_FROM = 1 << 20  # elements of keys per thread, where no memory is kept. No measurement is recorded
 
 
 def _with_backward(cost: float) -> float:
@@ -265,14 +267,14 @@ def may_take_attention(backend: str, keys: Any) -> bool:
 
 
 def attention(backend: str, keys: Tensor, values: Tensor, is_additive: bool, is_kept: bool) -> bool:
-    """Decide on a library's attention. On a GPU one launch replaces several, so it gains if its memory is kept."""
+    """Decide whether to fuse a library's attention. On a GPU that saves launches, if its memory is kept."""
     if backends.is_named(backend):
         return True
     place = _place(keys)
     if place in (_Place.GPU, _Place.GPU_IN_A_GRAPH, _Place.NO_KERNELS):
         return place is _Place.GPU_IN_A_GRAPH or (place is _Place.GPU and is_kept)
     if not is_kept:  # each step then copies the keys, or writes their whole gradient
-        return place is _Place.NUMBA and is_additive and keys.numel() >= (1 << 20) * _threads()
+        return place is _Place.NUMBA and is_additive and keys.numel() >= _UNKEPT_ATTENTION_FROM * _threads()
     scores = _gain_of_fusing(keys, keys.numel(), is_additive, is_matmul=True)
     weighted_sum = _gain_of_fusing(values, values.numel(), is_additive=False, is_matmul=True)
     return scores + weighted_sum > _with_backward(_A_FUSED_CALL)

@@ -1,4 +1,4 @@
-"""Telling a library's released code from a fork or a patch of it."""
+"""Tell a library's released code from a fork or a patch of it."""
 
 import ast
 import functools
@@ -9,13 +9,13 @@ from types import CodeType, FunctionType
 
 
 def digest(function: object) -> str | None:
-    """A digest of the function's text, without its docstring, comments or layout. None if that cannot be had."""
+    """Return a digest of the function's text, without its docstring, comments or layout, or None if it has no text."""
     return _digest(function.__code__) if isinstance(function, FunctionType) else None
 
 
 @functools.lru_cache(maxsize=256)
 def _digest(code: CodeType) -> str | None:
-    """Bytecode differs with Python's version, so the source is read. It counts only if it compiles to this code."""
+    """Digest the code's source, since bytecode differs with Python's version. The source must compile to this code."""
     try:
         tree = ast.parse("".join(linecache.getlines(code.co_filename)))
         if code not in _code_within(compile(tree, code.co_filename, "exec", dont_inherit=True)):
@@ -30,7 +30,7 @@ def _digest(code: CodeType) -> str | None:
 
 
 def _outline(node: object) -> object:
-    """Like `ast.dump`, without the empty fields that each version of Python adds."""
+    """Describe a syntax tree as `ast.dump` does, without the empty fields that each version of Python adds."""
     if isinstance(node, ast.AST):
         return type(node).__name__, {
             name: _outline(part) for name, part in ast.iter_fields(node) if part not in (None, [])

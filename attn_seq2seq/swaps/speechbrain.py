@@ -1,4 +1,4 @@
-"""SpeechBrain's attention. Its cached keys, mask and last weights stay where its beam search looks for them."""
+"""Swap SpeechBrain's attention. Its cached keys, mask and last weights stay where its beam search looks for them."""
 
 from typing import Any, ClassVar
 

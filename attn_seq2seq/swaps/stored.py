@@ -1,4 +1,4 @@
-"""Loading whole pickles of models that release 0.2 accelerated, whose modules had subclasses of ours."""
+"""Load whole pickles of models that release 0.2 accelerated, whose modules had subclasses of ours."""
 
 from collections.abc import Callable
 from typing import Any
@@ -10,7 +10,7 @@ from .base import Swap
 
 
 def load_module(make_swap: Callable[[str], Swap], kind: type[nn.Module]) -> nn.Module:
-    """An empty module of its exact class. Its state, which pickle sets next, names the backend."""
+    """Return an empty module of this exact class. Its state, which pickle sets next, names the backend."""
     module = object.__new__(kind)
 
     def set_state(state: Any) -> None:

@@ -1,4 +1,4 @@
-"""torchaudio's Tacotron 2."""
+"""Swap the attention of torchaudio's Tacotron 2."""
 
 import math
 from typing import Any, ClassVar

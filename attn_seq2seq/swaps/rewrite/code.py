@@ -1,4 +1,4 @@
-"""Writing a plan's two functions, `once` and `each`, as Python."""
+"""Write a plan's two functions, `once` and `each`, as Python."""
 
 import collections
 import enum
@@ -9,7 +9,7 @@ from torch import fx
 
 
 class Lifetime(enum.IntEnum):
-    """For how long a value serves."""
+    """A `Lifetime` says for how long a computed value stays valid."""
 
     STEP = 0
     CALL = 1  # all steps of a loop that the trace itself holds
@@ -50,20 +50,20 @@ class Writer:
         self._known: dict[Hashable, Variable] = {}
 
     def variable(self, name: str, lifetime: Lifetime = Lifetime.STEP) -> Variable:
-        """A new name. It ends in a number, so that it is no keyword and no function's name."""
+        """Make a variable with a new name, which ends in a number so that it is no keyword and no function's name."""
         name = name.strip("_0123456789") or "value"
         self._names[name] += 1
         return Variable(f"{name}_{self._names[name]}", lifetime)
 
     def call(self, name: str, function: Any, *args: object, **options: Any) -> Variable:
-        """A call at each step. The options are `kwargs`, `has_effects`, `part` and `lifetime`."""
+        """Write a call that runs at each step. The options are `kwargs`, `has_effects`, `part` and `lifetime`."""
         result = self.variable(name, options.get("lifetime", Lifetime.STEP))
         details = options.get("kwargs", {}), options.get("has_effects", False), options.get("part")
         self._lines.append(Line(result, function, args, *details))
         return result
 
     def share(self, name: str, function: Any, *args: object, **options: Any) -> Variable:
-        """A call without effects, made only as often as its arguments change."""
+        """Write a call without effects, which runs only as often as its arguments change."""
         arguments = args, options.get("kwargs", {})
         lifetime = min(options.pop("at_most", Lifetime.LOOP), *[own.lifetime for own in variables_in(arguments)])
         if lifetime is Lifetime.STEP:
@@ -74,7 +74,7 @@ class Writer:
         return self._known[key]
 
     def lines_for(self, results: object) -> list[Line]:
-        """The lines that the results need, or that have effects."""
+        """Return the lines that the results need, or that have effects."""
         needed = {variable.name for variable in variables_in(results)}
         kept = []
         for line in reversed(self._lines):
@@ -85,9 +85,9 @@ class Writer:
 
 
 def define(name: str, parameters: Iterable[Variable], lines: Sequence[Line], results: object) -> Any:
-    """Make the function, which drops each value after its last use.
+    """Compile the lines into a function, which drops each value after its last use.
 
-    It has its text as `source`. Two of one program that have the same `key` do the same.
+    Its attribute `source` is its text. Two functions of one program that have the same `key` do the same.
     """
     constants: dict[str, object] = {}
 

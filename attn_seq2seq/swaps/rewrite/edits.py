@@ -1,4 +1,4 @@
-"""Noticing an edit that raises no version: one through `.data` or NumPy, or of an inference tensor.
+"""Notice an edit that raises no version: one through `.data` or NumPy, or of an inference tensor.
 
 It matters for a steady tensor that a loop has copied, or computed from. A CPU checks at every step, and starts the loop
 again. A GPU would stall, so it compares without waiting, and a later step raises.
@@ -32,7 +32,7 @@ class _NoChecksums:
 
 
 class Fingerprint:
-    """Checksums of a CPU tensor's memory, and a copy of what those do not cover. It does not hold the tensor."""
+    """A `Fingerprint` holds checksums of a CPU tensor's memory and a copy of the rest, but not the tensor."""
 
     def __init__(self, tensor: Tensor) -> None:
         extent = gate.extent_of(tensor)
@@ -42,7 +42,10 @@ class Fingerprint:
         self._rest = bytes(self._memory_past_the_blocks(extent))
 
     def check_for(self, tensor: Tensor) -> Callable[[], bool]:
-        """A function that says, while the tensor or this prefix of it is alive, whether it is as it was."""
+        """Return a function that says whether the tensor, or this prefix of it, is unchanged.
+
+        Call it while that lives.
+        """
         extent = gate.extent_of(tensor)
         rest_holds = functools.partial(self._rest.startswith, self._memory_past_the_blocks(extent))
         blocks = min(self._blocks, math.ceil(extent / CHECKSUM_BLOCK))
@@ -63,7 +66,7 @@ class Fingerprint:
 
 
 class DeviceCopy:
-    """A copy of a tensor on a device, to compare it with later."""
+    """A `DeviceCopy` holds a copy of a tensor on a device, to compare the tensor with later."""
 
     def __init__(self, tensor: Tensor) -> None:
         self._copy = _bits(tensor).clone()
@@ -83,7 +86,7 @@ def is_checked_at_once(tensor: Tensor) -> bool:
 
 
 def raise_if_edited() -> None:
-    """Look at the comparisons that the device has finished."""
+    """Raise if any comparison that the device has finished found an edit."""
     while unanswered and (unanswered[0][1] is None or unanswered[0][1].query()):
         differs, _, name = unanswered.popleft()
         if differs:

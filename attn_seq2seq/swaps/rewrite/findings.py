@@ -1,4 +1,4 @@
-"""What a named step has shown so far, and the one warning that it may get."""
+"""Keep what a named step has fused so far, and issue the one warning that it may get."""
 
 import warnings
 from typing import TYPE_CHECKING
@@ -16,7 +16,7 @@ _CALLS_TO_JUDGE = 3  # keys show that they are steady only at their second call
 
 class Findings:
     def __init__(self, whole: "Findings | None" = None) -> None:
-        """`whole` is of the named step that this one is a part of. Only that warns."""
+        """Start with no findings. For a part of a named step, `whole` is that step's findings, and only those warn."""
         self.name = ""
         self.parts: set[str] = set()
         self.reason = NO_PATTERN  # why no attention is fused
@@ -48,7 +48,7 @@ class Findings:
             self._warn(f"accelerate fuses no attention in {self.name}: {self.reason}")
 
     def note_refusal(self, reason: str, may_be_harmless: bool) -> None:
-        """A loop that cannot be traced needs no warning if the parts that it calls turn out to hold its attention."""
+        """Note why the step cannot be traced. If that may be harmless, warn only once its parts show no attention."""
         self.reason = reason
         message = f"accelerate runs the own code of {self.name}, since {reason}"
         if may_be_harmless:

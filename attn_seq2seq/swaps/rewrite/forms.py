@@ -1,4 +1,4 @@
-"""What a tensor stands for: `activation(sum of terms) * factor`, or a concatenation of terms.
+"""A form says what a tensor stands for: `activation(sum of terms) * factor`, or a concatenation of terms.
 
 A form holds no tensors. It refers to its *leaves*, the tensors that are really computed, by their nodes in the graph.
 """
@@ -23,7 +23,7 @@ class Leaf(NamedTuple):
 
 
 class Projection(NamedTuple):
-    """A layer's result. Whether it is of the keys, or of location features, shows only in how it is used."""
+    """A `Projection` is a layer's result. Only its use shows whether it is of the keys or of location features."""
 
     input: Leaf
     input_layout: Layout
@@ -73,7 +73,7 @@ class Form(NamedTuple):
 
 
 class Operand(NamedTuple):
-    """A tensor argument of a call."""
+    """An `Operand` is a tensor argument of a call."""
 
     form: Form
     shape: Shape
@@ -85,14 +85,14 @@ class Operand(NamedTuple):
 
 
 class Result(NamedTuple):
-    """The shape and dtype that a call gives."""
+    """A `Result` holds the shape and dtype that a call returns."""
 
     shape: Shape
     dtype: torch.dtype
 
 
 class Contraction(NamedTuple):
-    """A product that is summed over some axes."""
+    """A `Contraction` is a product that is summed over some axes."""
 
     form: Form  # with a factor
     summed: frozenset[int]  # axes of the form

@@ -1,4 +1,4 @@
-"""What a plan calls in place of a score or a weighted sum."""
+"""A plan calls these functions in place of a score or a weighted sum."""
 
 from typing import NamedTuple
 
@@ -45,7 +45,7 @@ def weighted_sum(memory: AttentionMemory, weights: Tensor, dtype: torch.dtype) -
 
 
 def windows(image: Tensor, kernel: Shape, padding: Shape, dilation: Shape) -> Tensor:
-    """What a convolution multiplies by its weight: (B, channels times the kernel's size, positions)."""
+    """Return what a convolution multiplies by its weight: (B, channels times the kernel's size, positions)."""
     if len(kernel) == 1:
         return functional.unfold(image.unsqueeze(2), (1, *kernel), (1, *dilation), (0, *padding))
     return functional.unfold(image, kernel, dilation, padding)

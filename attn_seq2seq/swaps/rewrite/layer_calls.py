@@ -1,4 +1,4 @@
-"""What a plan calls in place of torch's layers. The verdicts and the routes are those of a layer outside a trace."""
+"""A plan calls these functions in place of torch's layers. They decide and run as a layer's swap does."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -39,7 +39,7 @@ def embedding(backend: str, tokens: Tensor, weight: Tensor, padding: int | None)
 
 
 def cell(backend: str, input: Tensor, given: Any, *flat_weights: Any) -> Any:
-    """Stands for `torch.gru_cell` and `torch.lstm_cell`."""
+    """Run `torch.gru_cell` or `torch.lstm_cell`, on our path where that is faster."""
     kind, state = (GRU, (given,)) if isinstance(given, Tensor) else (LSTM, tuple(given))
     weight_ih, weight_hh, bias_ih, bias_hh = flat_weights
     pays_off = pays.cell(backend, len(input), weight_hh, replaces_onednn=False)
@@ -54,7 +54,7 @@ def cell(backend: str, input: Tensor, given: Any, *flat_weights: Any) -> Any:
 
 
 def recurrent_layers(backend: str, input: Tensor, given: Any, flat_weights: Sequence[Tensor], *settings: Any) -> Any:
-    """Stands for `torch.gru` and `torch.lstm`, on one step in one direction."""
+    """Run `torch.gru` or `torch.lstm` for one step in one direction, on our path where that is faster."""
     kind, state = (GRU, (given,)) if isinstance(given, Tensor) else (LSTM, tuple(given))
     has_biases, count, dropout, is_training, _, batch_first = settings
     pays_off = pays.cell(backend, state[0].shape[1], flat_weights[1], replaces_onednn=kind is LSTM)

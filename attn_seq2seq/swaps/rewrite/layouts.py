@@ -1,4 +1,4 @@
-"""Where each element of a result comes from, through any chain of reshapes, permutes, expands and repeats.
+"""Follow where each element of a result comes from, through any chain of reshapes, permutes, expands and repeats.
 
 A *layout* gives each axis of the result as a run of *factors*, outermost first. A factor is (size, step): that many
 elements, a step apart in the source's row-major order. A step of 0 repeats one element. Sizes of 1 are left out.
@@ -66,7 +66,7 @@ def repeats(layout: Layout) -> bool:
 
 
 class Axis(NamedTuple):
-    """A factor that several layouts have in common."""
+    """An `Axis` is a factor that several layouts have in common."""
 
     number: int  # in row-major order
     within: int  # the axis of the result that it is part of
@@ -89,12 +89,12 @@ def common_axes(layouts: tuple[Layout, ...]) -> tuple[Axis, ...]:
 
 
 def take(groups: Sequence[Sequence[Axis]], index: int) -> Layout:
-    """The layout that has each group as one axis, for the source with this index."""
+    """Return the layout that has each group as one axis, for the source with this index."""
     return tuple([tuple([(axis.size, axis.steps[index]) for axis in group]) for group in groups])
 
 
 def calls_to(shape: Shape, layout: Layout) -> list[tuple[str, Shape]]:
-    """The methods that give a source of this shape the layout. They copy only if an axis joins distant factors."""
+    """List the method calls that give a source of this shape the layout. They copy only to join distant factors."""
     factors = list(itertools.chain(*layout))
     real = [factor for factor in factors if factor[1]]
     stored = sorted(real, key=lambda factor: -factor[1])

@@ -1,4 +1,4 @@
-"""Lists on a module that a step only appends to, such as a history of its weights.
+"""Handle lists on a module that a step only appends to, such as a history of its weights.
 
 A trace holds for one length of a list. So such a step is given an empty one, whose items then join the user's.
 """
@@ -24,7 +24,7 @@ class AppendedLists:
         self._lock = threading.RLock()
 
     def learn(self, code: Sequence[CodeType], objects: Sequence[object], set_aside: ListsByName) -> bool:
-        """Note what a trace has used. True if other lists must now be set aside, so that it cannot be kept."""
+        """Note what a trace has used. Return True if the lists to set aside have changed, which voids that trace."""
         appended = set()
         for one, following in itertools.chain(
             *[itertools.pairwise(dis.get_instructions(own)) for own in users_code(code)]
@@ -43,7 +43,7 @@ class AppendedLists:
 
     @contextlib.contextmanager
     def set_aside(self, module: nn.Module) -> Iterator[ListsByName]:
-        """Put empty lists in place of the user's, which it yields."""
+        """Put empty lists in place of the user's, and yield the user's."""
         with self._lock:
             places = itertools.product(map(vars, module.modules()), self.names)
             lists = [(held, name, held[name]) for held, name in places if type(held.get(name)) is list]

@@ -1,4 +1,4 @@
-"""A program at one set of sizes: which of its tensors are steady, and what the matcher reads in its nodes."""
+"""Match attention's patterns in a program at one set of sizes, and find which of its tensors are steady."""
 
 import functools
 import inspect
@@ -25,7 +25,7 @@ _NUMPYS_KEYWORDS = {"axis": "dim", "keepdims": "keepdim"}
 
 class Matches:
     def __init__(self, program: Program, inputs: Sequence[object]) -> None:
-        """`inputs` give the sizes."""
+        """Bind the program's symbolic sizes to those in `inputs`."""
         self.program = program
         self._sizes = {symbol: sympy.Integer(inputs[at]) for at, symbol in program.sizes.items()}
         self._numbers: dict[sympy.Basic, object] = {}
@@ -38,7 +38,7 @@ class Matches:
         self.near_miss: str | None = None  # why the first thing that looked like a score was none
 
     def read(self, steady: dict[Node, Lifetime]) -> None:
-        """Go through the nodes, given the inputs that steps can share."""
+        """Match each node and find its lifetime. `steady` has the lifetimes of the inputs that steps can share."""
         program = self.program
         self.lifetimes |= steady
         self.roots.update(steady)
@@ -57,7 +57,7 @@ class Matches:
         return TensorFacts(tuple(map(self._number, shape)), tuple(map(self._number, strides)), dtype, device)
 
     def lifetime(self, nodes: Sequence[Node], reader: Node) -> Lifetime:
-        """For how long work on these tensors could be shared, if it is done where the reader stands."""
+        """Return for how long work on these tensors could be shared, if it is done where the reader stands."""
         if any(self.program.is_edited(node, after=self.program.position[reader]) for node in nodes):
             return Lifetime.STEP
         return min((self.lifetimes.get(node, Lifetime.STEP) for node in nodes), default=Lifetime.STEP)

@@ -1,4 +1,4 @@
-"""What one node of Dynamo's graph does: whether it is pure, what it edits, and which modes it changes."""
+"""Find what one node of Dynamo's graph does: whether it is pure, what it edits, and which modes it changes."""
 
 import contextlib
 import re
@@ -45,12 +45,12 @@ def name_of(node: Node) -> str:
 
 
 def line_of(node: Node) -> str:
-    """The user's file and line, as " (file:line)"; or nothing."""
+    """Return the user's file and line as " (file:line)", or "" if the node has none."""
     return users_line(_FRAME.findall(node.meta.get("stack_trace") or ""))
 
 
 def fake_of(node: Node) -> Any:
-    """The value that the node had as it was traced."""
+    """Return the value that the node had as it was traced."""
     return node.meta.get("example_value")
 
 
@@ -59,12 +59,12 @@ def tensor_inputs(node: Node) -> list[Node]:
 
 
 def reads_of(node: Node) -> list[tuple[Node, object, object]]:
-    """Two nodes that have one of these in common are one line of a loop, reading the same tensor again."""
+    """Return a key for each tensor that the node reads. Nodes that share one are a loop's line reading it again."""
     return [(given, node.target, node.meta.get("stack_trace")) for given in tensor_inputs(node)]
 
 
 def gives_its_input(node: Node) -> bool:
-    """Whether the call only gives its first argument back, as dropout does in evaluation."""
+    """True if the call only returns its first argument, as dropout does in evaluation."""
     if not (node.args and isinstance(node.args[0], Node)):
         return False
     if "dropout" in name_of(node) and _follows_torchs_names(node):
@@ -73,7 +73,7 @@ def gives_its_input(node: Node) -> bool:
 
 
 def is_a_host_number(node: Node) -> bool:
-    """Whether it is one of NumPy's scalars, which Dynamo has made a tensor, and which is only used as a number.
+    """True if the node is a NumPy scalar that Dynamo has made a tensor, and that is only used as a number.
 
     A CUDA graph cannot read a tensor on the host.
     """
@@ -96,7 +96,7 @@ def _scales_a_tensor(node: Node) -> bool:
 
 
 def edited_by(node: Node) -> list[Node]:
-    """The inputs that the call may write to. If it gives one of them back, that comes first."""
+    """Return the inputs that the call may write to. If it returns one of them, that comes first."""
     tensors = sorted(tensor_inputs(node), key=lambda given: fake_of(given) is not fake_of(node))
     name = name_of(node)
     if compat.is_an_operator(node.target):
@@ -141,7 +141,7 @@ def respell(node: Node, shape: tuple[Any, ...]) -> None:
 
 
 def check(condition: Tensor, message: str) -> None:
-    """Stands for the user's `assert`. On a GPU that stays on the device, where it needs no sync."""
+    """Run the user's `assert`. On a GPU that stays on the device, where it needs no sync."""
     if not condition.is_cpu:
         compat.assert_on_the_device(condition, message)
     elif not condition:
@@ -158,11 +158,11 @@ class ModeChanges:
 
     @property
     def are_undone(self) -> bool:
-        """Whether the modes are the caller's at this point of the graph."""
+        """True if the modes are the caller's at this point of the graph."""
         return self._grad == self._callers_grad and not self._autocasts
 
     def follow(self, node: Node) -> bool:
-        """Whether the node changes a mode."""
+        """Track the node and make it undoable if it changes a mode. Return whether it does."""
         if node.target is compat.set_grad_enabled:
             self._grad = bool(node.args[0])
             node.target, node.args = _set_grad_enabled, (MODE_STACK, *node.args)
@@ -193,7 +193,7 @@ def _argument(node: Node, at: int, name: str, default: object = None) -> object:
 
 
 def _follows_torchs_names(node: Node) -> bool:
-    """Whether the call's name and arguments show what it edits."""
+    """True if the call's name and arguments show what it edits."""
     module = getattr(node.target, "__module__", None) or ""
     is_known = module.partition(".")[0] in ("torch", "_operator", "builtins", "math")
     return node.op == "call_method" or (is_known and not module.startswith(compat.PYTHON_WRAPPERS))

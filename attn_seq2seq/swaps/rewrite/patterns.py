@@ -1,4 +1,4 @@
-"""Which half of attention a contraction is. The axes say so, however it was spelt.
+"""Tell from a contraction's axes which half of attention it is, the score or the weighted sum, however it was written.
 
 The *large* operand, the keys or the values, varies along the batch and the positions. The small ones, the query or the
 weights, vary along the batch and perhaps along queries of their own.
@@ -15,12 +15,12 @@ from attn_seq2seq_kernels.interface import MAX_FEATURES
 from .forms import Contraction, Leaf, Projection, Term
 from .layouts import Axis, Layout, NoMatchError, common_axes, dense, require, reshape, take
 
-_MOST_QUERIES = 16  # per source; with more, a matmul is the better tool
+_MOST_QUERIES = 16  # per source; with more, a matmul is the better tool. No measurement is recorded
 Group = Sequence[Axis]
 
 
 class Half(NamedTuple):
-    """A score or a weighted sum. Each of its terms has the layout that a memory takes."""
+    """A `Half` is a score or a weighted sum. Each of its terms has the layout that an `AttentionMemory` takes."""
 
     large: Term  # (B,S,K); for a product, the last axis is the one that is summed over
     small: tuple[Term, ...]  # their sum is the query, or the weights
@@ -35,7 +35,7 @@ class Half(NamedTuple):
 
     @property
     def parameters(self) -> list[Leaf]:
-        """The leaves of the score that a memory holds."""
+        """List the leaves of the score's parameters, which a memory holds."""
         vector = [] if self.vector is None else self.vector.source.leaves
         others = self.bias, None if self.location is None else self.location.weight
         return vector + [leaf for leaf in others if leaf is not None]
@@ -56,7 +56,7 @@ def halves_of(contraction: Contraction) -> list[Half]:
 
 
 def _product(contraction: Contraction, terms: Sequence[Term], summed: Group, others: Group) -> Half:
-    """A dot score and a weighted sum are the same product."""
+    """Read a contraction as a dot score or a weighted sum, which are the same product."""
     small, large = sorted((0, 1), key=lambda index: math.prod(terms[index].source.shape))
     require(all(axis.steps[small] and axis.steps[large] for axis in summed))
     batch, queries, own = _split(others, terms, large, [small])
@@ -96,7 +96,7 @@ def _additive(
 
 
 def _roles(terms: Sequence[Term]) -> Iterator[tuple[int, int | None]]:
-    """Which terms of a sum could be the keys, and the layer of location features."""
+    """Yield each pair of indices of a sum's terms that could be the keys and the layer of location features."""
     sizes = [math.prod(term.source.shape) for term in terms]
     large = [index for index, size in enumerate(sizes) if size == max(sizes)]
     if len(large) == 1:

@@ -1,4 +1,4 @@
-"""Splitting a step, at one set of sizes, into what a loop does `once` and what `each` step does."""
+"""Split a step, at one set of sizes, into what a loop does `once` and what `each` step does."""
 
 import math
 import operator
@@ -32,7 +32,7 @@ class PlanOptions(NamedTuple):
 
 
 class Planner:
-    """Writes every node's line, in order. Those that a kernel does without are left with no reader."""
+    """Writes a line for every node, in order. A line that a kernel replaces is left with no reader."""
 
     def __init__(self, matches: Matches, options: PlanOptions) -> None:
         self.matches, self.program, self._options = matches, matches.program, options
@@ -54,7 +54,7 @@ class Planner:
                 self.values[node] = self._fused(node) or self._hoisted(node) or self._as_written(node)
 
     def arguments_of(self, node: Node, variable_of: Callable[[Node], Variable] | None = None) -> Any:
-        """The node's (args, kwargs), with numbers for its sizes and variables for its inputs."""
+        """Return the node's (args, kwargs), with numbers for its sizes and variables for its inputs."""
 
         def convert(value: Any) -> Any:
             if isinstance(value, Node):
@@ -71,7 +71,7 @@ class Planner:
         return self.writer.call(node.name, function, *args, kwargs=kwargs, has_effects=has_effects)
 
     def _layer_call(self, node: Node, args: Sequence[Any]) -> tuple[Any, ...] | None:
-        """Give our function for a layer that a loop calls at every step, and its arguments after the backend."""
+        """Return our function for a layer that a loop calls at every step, and its arguments after the backend."""
         program = self.program
         weights = program.parameters.intersection(node.all_input_nodes)
         is_at_every_step = weights & program.reread if program.holds_its_loop else weights
@@ -131,7 +131,7 @@ class Planner:
         return self._arranged(whole, source.shape, layout)
 
     def _weight(self, layer: Projection, reader: Node) -> Variable:
-        """Give the layer's weight as (outputs, inputs, ...)."""
+        """Return the layer's weight as (outputs, inputs, ...)."""
         weight = self._leaf(layer.weight, reader)
         weight = self.writer.share("weight", "t", weight) if layer.is_transposed else weight
         if layer.columns is None:
@@ -165,7 +165,7 @@ class Planner:
         return total
 
     def _hoisted(self, node: Node) -> Variable | None:
-        """Write a layer whose result is needed, with its steady terms done once. It gives None if there are none."""
+        """Write a layer whose result is needed, with its steady terms done once. Return None if there are none."""
         terms = self.matches.layers.get(node, Form(())).terms
         layers: list[Any] = [term.source for term in terms if self.matches.is_steady(term.source, node)]
         if not layers or node in self.matches.from_parameters or node in self.program.exposed:
@@ -199,7 +199,7 @@ class Planner:
         return None
 
     def _stand_in(self, term: Term) -> tuple[Tensor, bool]:
-        """A tensor with no values that is laid out as the term will be, and whether that is a view of its source."""
+        """Return a meta tensor that is laid out as the term will be, and whether that is a view of its source."""
         source, layout = term
         if isinstance(source, Leaf):
             shape, strides, dtype, _ = self.matches.facts(source.node)
@@ -244,7 +244,7 @@ class Planner:
         return self.writer.call(node.name, halves.strided_result, arranged, strides, half.dtype)
 
     def _is_derived(self, term: Term, reader: Node) -> bool:
-        """True if `once` may have computed the term, so that its gradient needs the loan."""
+        """True if `once` may have computed the term, so that its gradient must pass through `hoisting.lend`."""
         leaves = [leaf for leaf in term.source.leaves if self.matches.is_steady(leaf, reader)]
         return isinstance(term.source, Projection) or any(leaf.node not in self.matches.roots for leaf in leaves)
 
@@ -281,7 +281,7 @@ class Planner:
         return self._sum(parts)
 
     def _may_change(self, node: Node, reader: Node) -> bool:
-        """Whether a tensor that we save, and that torch's ops might not have, could be edited before backward."""
+        """True if a tensor that we save, and that torch's ops might not have, could be edited before backward."""
         if name_of(node) == "softmax":  # which saves its own result
             return False
         is_returned = self.program.storage[node] in self.program.returned

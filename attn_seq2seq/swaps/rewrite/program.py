@@ -1,4 +1,4 @@
-"""A traced graph, with what each node may share, edit and expose. It serves every copy of a module, at any sizes."""
+"""Analyse what each node of a traced graph may share, edit and expose, for every copy of a module and any sizes."""
 
 import collections
 import functools
@@ -21,7 +21,7 @@ _NUMBERS = (int, float, torch.SymInt, torch.SymBool, torch.SymFloat, torch.Size)
 
 
 class TensorFacts(NamedTuple):
-    """In a `Program` each size may be an expression, which `Matches` turns into a number."""
+    """`TensorFacts` describes a tensor. In a `Program` a size may be an expression, which `Matches` makes a number."""
 
     shape: tuple[Any, ...]
     strides: tuple[Any, ...]
@@ -31,7 +31,7 @@ class TensorFacts(NamedTuple):
 
 class Program:
     def __init__(self, traced: fx.Graph, inputs: Sequence[object]) -> None:
-        """Raises `RefusalError` unless the graph is a plain one."""
+        """Copy and analyse the graph. Raise `RefusalError` if it holds or reads anything that a plan cannot keep."""
         _check_plain(traced, inputs)
         self.graph = fx.Graph()
         self.graph.output(self.graph.graph_copy(traced, {}))
@@ -54,11 +54,11 @@ class Program:
             node.meta = {"stack_trace": node.meta.get("stack_trace")}
 
     def is_edited(self, node: Node, after: int = -1, before: float = math.inf) -> bool:
-        """Whether the tensor's memory is written between these positions."""
+        """True if the tensor's memory is written between these positions."""
         return any(after < self.position[edit] < before for edit in self._edits.get(self.storage.get(node), ()))
 
     def is_an_input(self, node: Node) -> bool:
-        """Whether the tensor is one of the graph's inputs, or shares its memory with one."""
+        """True if the tensor is one of the graph's inputs, or shares its memory with one."""
         return self.storage[node] in map(self.storage.get, self.inputs)
 
     def _fold_sizes(self) -> None:
@@ -137,7 +137,7 @@ class Program:
                 self.pure.update([node] if function_of(node) in nodes.PURE else [])
 
     def _find_what_is_exposed(self) -> None:
-        """The caller may edit an exposed tensor, hook it or ask for its gradient. So it is computed as written."""
+        """Find the tensors that the caller may edit, hook or ask the gradient of. These are computed as written."""
         self.exposed = set(self.nodes[-1].all_input_nodes)
         self.returned = {self.storage.get(node) for node in self.exposed}  # their storage
         for node in reversed(self.nodes):
@@ -146,7 +146,7 @@ class Program:
 
     @functools.cached_property
     def results_read_inside(self) -> list[int]:
-        """The places of the results from which the step itself computes something new."""
+        """List the indices of the results from which the step itself computes something new."""
         storage = self.storage.get
         read = {
             storage(own) for node in self.nodes[:-1] for own in node.all_input_nodes if storage(own) != storage(node)
@@ -164,7 +164,7 @@ class Program:
         return self.storage[node] in self.returned and not self.is_an_input(node)
 
     def _sort_the_inputs(self) -> None:
-        """Each name that ends in `_at` has places among the graph's inputs."""
+        """Sort the graph's inputs by role. Each attribute that ends in `_at` holds indices into them."""
         self.names = [str(node.target) for node in self.inputs]  # which say where each came from
         tensors = {at: node for at, node in enumerate(self.inputs) if node in self.storage}
         self.edited_at = [at for at, node in tensors.items() if self.is_edited(node)]

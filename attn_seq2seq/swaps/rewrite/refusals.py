@@ -1,4 +1,4 @@
-"""Why a step runs its own code: the thread's state, or Python whose meaning a trace would change."""
+"""Say why a step must run its own code: the thread's state, or Python whose meaning a trace would change."""
 
 import dis
 import itertools
@@ -31,7 +31,7 @@ class LongLoopError(RefusalError):
 
 
 def state_obstacle() -> str | None:
-    """Why no step may be traced, or run from a trace, in this thread's present state."""
+    """Say why no step may be traced, or run from a trace, in this thread's present state. Return None if one may."""
     if compat.any_mode_is_on() and (gate.is_traced() or gate.ops_are_counted()):
         return "it runs under a tracer, a transform, or a function or dispatch mode"
     if compat.has_saved_tensor_hooks():
@@ -63,7 +63,7 @@ def users_code(code: Iterable[CodeType]) -> list[CodeType]:
 
 
 def users_line(frames: Sequence[tuple[str, object]]) -> str:
-    """The last of these files and lines that is the user's, as " (file:line)"; or nothing."""
+    """Return the last of these files and lines that is the user's as " (file:line)", or "" if none is."""
     return next((f" ({file}:{line})" for file, line in reversed(frames) if _is_the_users(file)), "")
 
 

@@ -1,4 +1,4 @@
-"""Which of a step's tensors are *steady*: the same from one call to the next, or a prefix of the last."""
+"""Find which of a step's tensors are *steady*: the same from one call to the next, or a prefix of the last."""
 
 import weakref
 from collections.abc import Hashable, Sequence
@@ -11,7 +11,7 @@ from ...ops import compat, gate
 
 
 class Sighting:
-    """One tensor, over the calls in a row that have brought it. It does not keep the tensor alive.
+    """A `Sighting` follows one tensor over the consecutive calls that bring it, without keeping it alive.
 
     A new view at each call counts as the same tensor only while nobody could ask for one view's own gradient.
     """
@@ -60,13 +60,13 @@ class Sighting:
 
 
 class Sightings:
-    """One thread's latest sighting of each input, by its name."""
+    """`Sightings` holds one thread's latest sighting of each input, by the input's name."""
 
     def __init__(self) -> None:
         self.latest: dict[str, Sighting] = {}
 
     def are_steady(self, inputs: Sequence[Any], places: Sequence[tuple[int, str]]) -> tuple[int, ...]:
-        """Note a call's tensors, and give the places of those that are steady."""
+        """Note a call's tensors, and return the indices of those that are steady."""
         steady = []
         for at, name in places:
             tensor = inputs[at]
@@ -83,7 +83,7 @@ class Sightings:
 
 
 def hooks_of(tensor: Tensor) -> dict[int, Any]:
-    """The tensor's gradient hooks. The dictionary also gets those that are added later, and outlives the tensor."""
+    """Return the tensor's gradient hooks. The dictionary also gets those added later, and outlives the tensor."""
     with tensor.register_hook(print) as handle:
         return handle.hooks_dict_ref()  # type: ignore[no-any-return]
 
@@ -98,7 +98,7 @@ def check_hooks(views: Sequence[Sequence[dict[int, Any]]], name: str) -> None:
 
 
 def is_prefix(tensor: Tensor, shape: Sequence[int], strides: Sequence[int]) -> bool:
-    """Whether it is the start of a tensor with this geometry and the same address, as when a batch shrinks."""
+    """True if the tensor is the start of one with this geometry and the same address, as when a batch shrinks."""
     if tensor.shape == shape and tensor.stride() == strides:
         return True
     if tensor.dim() != len(shape):
@@ -112,7 +112,7 @@ def _marks(tensor: Tensor) -> Hashable:
 
 
 def _parent(tensor: Tensor) -> Hashable | None:
-    """Where the gradient of one of torch's own views goes. A custom Function's view may change it."""
+    """Return the edge that gets a view's gradient. None for a custom Function's view, which may change the gradient."""
     node = tensor.grad_fn
     if node is None or compat.base_of(tensor) is None or isinstance(node, torch.autograd.function.BackwardCFunction):
         return None
@@ -120,5 +120,5 @@ def _parent(tensor: Tensor) -> Hashable | None:
 
 
 def _edge(node: Any, output: int) -> Hashable:
-    """A name for an edge of the autograd graph that does not keep the graph alive."""
+    """Return a key for an edge of the autograd graph that does not keep the graph alive."""
     return object() if node is None else (node.metadata.setdefault(__name__, object()), output)

@@ -1,4 +1,4 @@
-"""The calls that attention is written with, and what each means. A new spelling is a few lines here.
+"""Each function here reads one of the torch calls that attention is written with. Add one to support a new call.
 
 Each takes the call's `Result`, and then its own arguments with an `Operand` for each tensor. It gives the `Form` of the
 result, or a `Contraction`, or raises `NoMatchError`. Tracing has already shown that the call is valid.
@@ -24,7 +24,7 @@ SPELLINGS: dict[object, Spelling] = {}
 
 
 def functions_named(*names: str) -> list[object]:
-    """Torch's functions and methods of these names, and Python's operators."""
+    """List torch's functions and methods of these names, and Python's operators."""
     found = [getattr(owner, name, None) for name in names for owner in (torch, Tensor, functional, operator)]
     return list(filter(callable, found))
 
@@ -85,7 +85,7 @@ def _repeat_one(result: Result, input: Operand, repeats: object, dim: object) ->
 
 
 def _broadcast(result: Result, input: Any, other: Any) -> tuple[Form, Form]:
-    """Two leaves start a pattern only if one is spread along the other."""
+    """Broadcast both operands' forms to the result. Two leaves match only if one is broadcast along the other."""
     require(isinstance(input, Operand) and isinstance(other, Operand) and input.rank and other.rank)
     small, large = sorted((math.prod(input.shape), math.prod(other.shape)))
     require(not (input.is_leaf and other.is_leaf) or 1 < small < large)
@@ -136,7 +136,7 @@ def _sum(result: Result, input: Operand, dim: Any, keepdim: bool = False) -> Con
 
 
 def _by_labels(result: Result, left: Operand, right: Operand, labels: Sequence[str]) -> Form | Contraction:
-    """The product that `einsum` gives for these labels of (left, right, result)."""
+    """Read the product that `einsum` computes for these labels of (left, right, result)."""
     left_labels, right_labels, kept = labels
     require(all(len(set(own)) == len(own) for own in labels))
     require((left.rank, right.rank) == (len(left_labels), len(right_labels)))
@@ -195,7 +195,7 @@ def _leaf(operand: Operand) -> Leaf:
 
 
 def _energy(result: Result, input: Operand, weight: Operand, bias: Operand | None, axis: int) -> Contraction:
-    """A layer with one output, over a hidden layer."""
+    """Read a layer with one output, over a hidden layer, as a contraction."""
     require(input.form.activation is not None and input.form.factor is None)
     along_axis = tuple(size if index == axis else 1 for index, size in enumerate(input.shape))
     form = input.form._replace(factor=Term(_leaf(weight), layouts.tile(layouts.dense(along_axis), input.shape)))
@@ -210,7 +210,10 @@ def _linear(result: Result, input: Operand, weight: Operand, bias: Operand | Non
 def _layer(
     result: Result, input: Operand, weight: Operand, bias: Operand | None, is_transposed: bool
 ) -> Form | Contraction:
-    """Over a concatenation it is a sum, with a term for each part. A part that is only repeated is projected once."""
+    """Read a linear layer.
+
+    Over a concatenation it is a sum with a term for each part, and a part that is only repeated is projected once.
+    """
     require(input.rank > 1 and weight.rank == 2)
     outputs = result.shape[-1]
     require(input.shape[-1] == weight.shape[not is_transposed] and (bias is None or bias.shape == (outputs,)))
@@ -257,7 +260,7 @@ def _convolve(
     dilation: int | Shape = 1,
     groups: int = 1,
 ) -> Form | Contraction:
-    """Only a convolution that keeps the positions is read."""
+    """Read a convolution, if its output has the positions of its input."""
     if input.rank != weight.rank or groups != 1 or isinstance(padding, str):
         raise layouts.NoMatchError
     outputs, channels, *kernel = weight.shape

@@ -1,4 +1,4 @@
-"""What can be read of a named step without tracing it: the tensors that it has, and the parts that it may call."""
+"""Find, without tracing, the tensors that a named step has and the parts that it may call."""
 
 import inspect
 from collections.abc import Iterable, Iterator
@@ -8,11 +8,12 @@ from torch import Tensor, nn
 
 from .. import install
 
-_LONGEST_CONTAINER = 64  # items. A longer one is a history or a vocabulary, and too slow to search at every call.
+# Items. A longer container is a history or a vocabulary, and too slow to search at every call. Not measured.
+_LONGEST_CONTAINER = 64
 
 
 def parts_called_by(module: nn.Module, method: str) -> Iterator[tuple[nn.Module, str]]:
-    """The user's own modules and methods that this method's code mentions, each as (module, method)."""
+    """Yield (module, method) for each of the user's own modules and methods that this method's code mentions."""
     names: set[str] = set()
     waiting = [getattr(inspect.unwrap(getattr(type(module), method)), "__code__", None)]
     for code in filter(inspect.iscode, waiting):
@@ -33,7 +34,7 @@ def parts_called_by(module: nn.Module, method: str) -> Iterator[tuple[nn.Module,
 
 
 def largest_tensor(module: nn.Module, arguments: Iterable[object]) -> Tensor | None:
-    """The step's largest floating tensor. A whole model that takes tokens has none."""
+    """Return the step's largest floating tensor. A whole model that takes tokens has none."""
     tensors = floating_tensors(arguments)
     if not any(tensor.dim() > 2 for tensor in tensors):  # the keys may be kept on the module
         tensors += [tensor for part in module.modules() for tensor in tensors_on(part)]
