@@ -1,4 +1,4 @@
-"""Recording one step of a decoder, forward and backward, and replaying it as CUDA graphs from the caller's own loop.
+"""Record one step of a decoder, forward and backward, and replay it as CUDA graphs from the caller's own loop.
 
 A graph reads and writes fixed addresses, and the next replay overwrites them. So a step takes three launches each way:
 

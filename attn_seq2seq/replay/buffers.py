@@ -1,4 +1,4 @@
-"""The static buffers that graphs read and write, and the layouts of tensors in them."""
+"""Allocate the static buffers that graphs read and write, and lay tensors out in them."""
 
 import math
 from collections.abc import Hashable, Iterable
@@ -10,7 +10,7 @@ from torch import Tensor
 from .capture import UnreplayableError
 
 ALIGNMENT = 256  # bytes, as much as cuBLAS and cuDNN look for
-_GAP = 16  # elements, so that rows after a gap stay aligned for wide loads
+_GAP = 16  # elements, so that rows after a gap stay aligned for 16-byte loads in any dtype
 
 
 class TensorLayout(NamedTuple):
@@ -29,7 +29,7 @@ class TensorLayout(NamedTuple):
 
     @classmethod
     def compact(cls, tensor: Tensor) -> Self:
-        """The tensor's layout with each gap made small, so that `inputs[:, t]` has one layout for any number of steps.
+        """Return the layout with each gap made small, so that `inputs[:, t]` has one layout for any number of steps.
 
         The gaps stay, since torch chooses its kernels by them, and with them the order of dropout's numbers.
         """
@@ -52,14 +52,14 @@ class TensorLayout(NamedTuple):
 
     @property
     def nbytes(self) -> int:
-        """The bytes from the first element to the end of the last."""
+        """Return the bytes from the first element to the end of the last."""
         if 0 in self.shape:
             return 0
         last = sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True))
         return (last + 1) * self.dtype.itemsize
 
     def at(self, storage: torch.UntypedStorage, offset: int = 0) -> Tensor:
-        """A tensor at this byte of the storage, with a version counter of its own."""
+        """Return a tensor at this byte of the storage, with a version counter of its own."""
         tensor = torch.empty(0, dtype=self.dtype, device=storage.device)
         return tensor.set_(storage, offset // self.dtype.itemsize, self.shape, self.strides)
 
@@ -70,7 +70,7 @@ def alias(tensor: Tensor) -> Tensor:
 
 
 def offset_of(tensor: Tensor) -> int:
-    """The byte of its storage at which a tensor starts."""
+    """Return the byte of its storage at which a tensor starts."""
     return int(tensor.storage_offset()) * tensor.itemsize
 
 
@@ -79,7 +79,7 @@ def storage_address(tensor: Tensor) -> int:
 
 
 def lay_out(sizes: Iterable[int]) -> tuple[list[int], int]:
-    """Aligned offsets for blocks of these many bytes, and their total."""
+    """Return aligned offsets for blocks of these many bytes, and their total."""
     offsets = []
     total = 0
     for size in sizes:
@@ -89,7 +89,7 @@ def lay_out(sizes: Iterable[int]) -> tuple[list[int], int]:
 
 
 class Arena:
-    """One buffer for each role. All shapes of a step use the same ones, so memory follows the largest shape.
+    """An `Arena` has one buffer for each role. All shapes of a step share them, so memory follows the largest shape.
 
     A buffer that is too small is replaced by one of at least twice its size, and earlier graphs keep the old one.
     """

@@ -1,4 +1,4 @@
-"""Capturing a CUDA graph. No other file calls CUDA's graphs, streams or generators.
+"""Capture CUDA graphs. No other file calls CUDA's graphs, streams or generators.
 
 A bare number in a comment is an issue of PyTorch's.
 """
@@ -36,17 +36,17 @@ class UnreplayableError(Exception):
 
 
 def can_replay(tensor: Tensor) -> bool:
-    """Whether a step on such a tensor may be replayed now: it is on an NVIDIA GPU, and no capture is under way."""
+    """True if a step on such a tensor may be replayed now: it is on an NVIDIA GPU, and no capture is under way."""
     return device_obstacle(tensor) is None
 
 
 def has_graphs(device: torch.device) -> bool:
-    """Whether CUDA graphs exist on this kind of device."""
+    """True if CUDA graphs exist on this kind of device."""
     return device.type in DRIVERS
 
 
 def device_obstacle(tensor: Tensor) -> str | None:
-    """Why `can_replay` is false, if it is."""
+    """Say why a step on such a tensor cannot be replayed now, or return None if it can."""
     driver = DRIVERS.get(modes.device_type_of(tensor))
     if driver is None or not driver.is_available():
         return "its tensors are not on a CUDA device"
@@ -62,7 +62,7 @@ def device_obstacle(tensor: Tensor) -> str | None:
 
 
 class CaptureStream:
-    """The one stream on which a device's steps are rehearsed and captured."""
+    """Each device's steps are rehearsed and captured on one `CaptureStream`."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
@@ -73,7 +73,7 @@ class CaptureStream:
 
     @contextlib.contextmanager
     def entered(self) -> Iterator[None]:
-        """Work inside runs on this stream, after the current stream's work so far and before its later work."""
+        """Run the block on this stream, after the current stream's work so far and before its later work."""
         with _capturing, self.driver.device(self.device):
             outer = self.driver.current_stream(self.device)
             self._stream.wait_stream(outer)
@@ -84,12 +84,12 @@ class CaptureStream:
                 outer.wait_stream(self._stream)
 
     def random_state(self) -> torch.Generator:
-        """A copy of the device's generator as it is now."""
+        """Return a copy of the device's generator as it is now."""
         return self._generator.clone_state()
 
     @contextlib.contextmanager
     def drawing_from(self, state: torch.Generator | None) -> Iterator[None]:
-        """Random numbers inside come from a copy of `state`, or of the device's generator, which stays as it is."""
+        """Draw the block's random numbers from a copy of `state`, or of the device's generator, which is unchanged."""
         # `set_state` and `set_offset` would make cuDNN's RNNs replace their dropout state (56433).
         own = self._generator.graphsafe_get_state()
         self._generator.graphsafe_set_state((self._generator if state is None else state).clone_state())
@@ -179,7 +179,7 @@ def _own_cublas_workspace() -> Iterator[None]:
 
 
 class GraphPool:
-    """The memory that some graphs share for their intermediate tensors. They must not run at the same time."""
+    """Graphs that share a `GraphPool` keep their intermediate tensors in it, so they must not run at the same time."""
 
     def __init__(self, device: torch.device) -> None:
         self.stream = stream_of(device)
@@ -210,7 +210,7 @@ def borrow_pool(device: torch.device, borrower: object) -> GraphPool:
 
 
 class WholeGraph:
-    """A function of no arguments, captured whole, as a benchmark wants. Each replay overwrites the same results."""
+    """A `WholeGraph` captures a function of no arguments, for benchmarks. Each replay overwrites the same results."""
 
     def __init__(self, run: Callable[[], object], device: torch.device) -> None:
         self._run = run  # the graph reads tensors that only this keeps alive

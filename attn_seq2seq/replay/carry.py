@@ -1,4 +1,4 @@
-"""Replaying a step that hands nested tensors on to the next, as a search's does."""
+"""Replay a step that hands nested tensors on to the next, as a search's does."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, Generic, TypeVar

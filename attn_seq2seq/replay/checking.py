@@ -1,4 +1,4 @@
-"""Comparing a graph's first replay with the same step run without a graph."""
+"""Compare a graph's first replay with the same step run without a graph."""
 
 from collections.abc import Sequence
 

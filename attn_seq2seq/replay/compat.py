@@ -1,4 +1,4 @@
-"""The private names of torch that replay uses. If one is missing, `MISSING` names it and no step is replayed."""
+"""Import the private names of torch that replay uses. If one is missing, `MISSING` names it and nothing is replayed."""
 
 import importlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -41,7 +41,7 @@ if torch.version.cuda is not None:
 
 
 class DispatchMode(TorchDispatchMode):
-    """A dispatch mode that does not import Dynamo, which takes seconds."""
+    """This dispatch mode does not import Dynamo, which takes seconds."""
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -51,7 +51,7 @@ class DispatchMode(TorchDispatchMode):
 def named_arguments(
     operator: Operator, args: Sequence[object], kwargs: Mapping[str, object]
 ) -> Iterator[tuple[str, object, bool]]:
-    """Each argument of a call, as (its name, its value, whether the operator declares that it writes to it)."""
+    """Yield (name, value, whether the operator declares that it writes to it) for each argument of a call."""
     for at, declared in enumerate(operator._schema.arguments):
         value = args[at] if at < len(args) else kwargs.get(declared.name)
         yield declared.name, value, declared.alias_info is not None and declared.alias_info.is_write

@@ -1,4 +1,4 @@
-"""The graph of a step's forward pass, for one shape."""
+"""Capture the graph of a step's forward pass, for one shape."""
 
 import contextlib
 import itertools
@@ -27,7 +27,7 @@ _MAX_REHEARSALS = 4  # Not measured: the second normally hoists nothing that is 
 
 
 class ForwardRun(NamedTuple):
-    """What one run of the step on static buffers leaves. None of it lies in the pool."""
+    """A `ForwardRun` holds what one run of the step on static buffers leaves. None of it lies in the pool."""
 
     shared: list[Tensor]  # this and the next are the leaves of its autograd graph
     varying: list[Tensor]
@@ -40,7 +40,7 @@ class ForwardRun(NamedTuple):
     findings: OpFindings
 
     def outline(self) -> Hashable:
-        """What the rehearsal and the capture must agree on."""
+        """Return what the rehearsal and the capture must agree on."""
         return tuple(self.layouts), None if self.stash is None else len(self.stash), len(self.sites.sites)
 
 
@@ -50,7 +50,7 @@ def autocast_without_cache(device: torch.device, dtype: torch.dtype | None) -> t
 
 
 class ForwardGraph:
-    """A step's forward pass, warmed up and captured. It does not keep `each`, which may hold a model or a batch."""
+    """A `ForwardGraph` rehearses and captures a step. It does not keep `each`, which may hold a model or a batch."""
 
     def __init__(
         self,

@@ -1,4 +1,4 @@
-"""Watching a step's ops as it is recorded, and stopping it before one that a graph cannot replay."""
+"""Watch a step's ops as it is recorded, and stop it before one that a graph cannot replay."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -17,7 +17,7 @@ _MASK_DTYPES = (torch.bool, torch.uint8)
 
 
 def tensors_among(value: object) -> Iterator[Tensor]:
-    """The tensors in an op's arguments or results."""
+    """Yield the tensors in an op's arguments or results."""
     if isinstance(value, Tensor):
         yield value
     elif isinstance(value, (list, tuple)):
@@ -26,7 +26,7 @@ def tensors_among(value: object) -> Iterator[Tensor]:
 
 
 class OpCall:
-    """One call of an operator."""
+    """An `OpCall` is one call of an operator, with its arguments."""
 
     def __init__(self, operator: Operator, args: Sequence[object], kwargs: Mapping[str, object]) -> None:
         self.operator = operator
@@ -45,12 +45,12 @@ class OpCall:
 
     @property
     def draws(self) -> bool:
-        """Whether it may draw random numbers."""
+        """True if the call may draw random numbers."""
         return torch.Tag.nondeterministic_seeded in self.operator.tags
 
     @property
     def syncs(self) -> bool:
-        """Whether the host would wait for a value, or for a shape that depends on values."""
+        """True if the host would wait for a value, or for a shape that depends on values."""
         if self.name in compat.INDEXING:
             has_mask = any(index.dtype in _MASK_DTYPES for index in tensors_among(self.named["indices"]))
             values = self.named.get("values")
@@ -62,7 +62,7 @@ class OpCall:
 
 
 class OpFindings:
-    """What an inspector has seen of a step."""
+    """`OpFindings` holds what an `Inspector` has seen of a step."""
 
     def __init__(self, constants: Iterable[Tensor]) -> None:
         self.draws = False

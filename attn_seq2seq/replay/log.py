@@ -1,4 +1,4 @@
-"""What has become of one step's traces: how often they were replayed, which were checked, and which are refused."""
+"""Record how often one step's traces were replayed, which were checked, and which are refused."""
 
 import warnings
 from collections.abc import Hashable

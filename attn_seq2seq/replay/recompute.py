@@ -1,4 +1,4 @@
-"""A step's gradients without its backward graph: the step is run again on plain ops, from its stash."""
+"""Compute a step's gradients without its backward graph, by running the step again on plain ops from its stash."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -18,7 +18,7 @@ def recomputed_gradients(
     random_state: torch.Generator | None,
     upstream: Sequence[Tensor | None],
 ) -> tuple[list[Tensor | None], dict[int, Tensor]]:
-    """The varying inputs' gradients, and the shared tensors' by their places. They can be differentiated again."""
+    """Return the varying inputs' gradients, and the shared tensors' by index. They can be differentiated again."""
     loop.check_all()
     workspace = loop.workspace
 
@@ -41,7 +41,7 @@ def _read_inputs(stash: Tensor, graph: ForwardGraph) -> list[Tensor]:
 
 
 class _InputsFromStash(torch.autograd.Function):
-    """A step's inputs, with a history. They cannot be saved themselves, since the caller may edit them afterwards.
+    """Reads a step's inputs from its stash, with a history. The originals cannot be saved: the caller may edit them.
 
     The stash is a result of the step's node, so it leads back there. Its gradient is the inputs', end to end.
     """

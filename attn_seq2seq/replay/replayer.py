@@ -1,4 +1,4 @@
-"""`Replayer`: the owner of one step's graphs."""
+"""A `Replayer` owns one step's graphs."""
 
 import threading
 from collections.abc import Hashable, Sequence
@@ -18,7 +18,7 @@ _MAX_MOVES = 3
 
 
 class Replayer:
-    """The static buffers, the pool and the graphs of one step, for any number of loops. A copy of it starts empty.
+    """A `Replayer` owns one step's static buffers, pool and graphs, for any number of loops. A copy starts empty.
 
     Args:
         name: What warnings call the step.
@@ -38,7 +38,7 @@ class Replayer:
     def start(
         self, each: StepFunction, shared: Sequence[Tensor], trace: Hashable, may_capture: bool = True
     ) -> ReplayLoop:
-        """A function of a step's varying tensors, which gives what `each(*shared, *varying)` would.
+        """Start a loop, as a function of a step's varying tensors that returns what `each(*shared, *varying)` would.
 
         Args:
             each: Gives a tuple of tensors. It edits no argument, and reads no other tensor that changes.
@@ -50,22 +50,22 @@ class Replayer:
 
     @property
     def captures(self) -> int:
-        """The graphs that have been captured, forward and backward."""
+        """Count the graphs that have been captured, forward and backward."""
         return self.log.captures
 
     @property
     def replays(self) -> int:
-        """The graphs that have been launched, forward and backward."""
+        """Count the graphs that have been launched, forward and backward."""
         return self.log.replays
 
     @property
     def refusals(self) -> dict[Hashable, str]:
-        """A sentence for each trace that runs without a graph for good."""
+        """Map each trace that runs without a graph for good to a sentence that says why."""
         return {trace: self.log.sentence(reason) for trace, reason in self.log.refusals.items()}
 
     @property
     def nbytes(self) -> int:
-        """The memory of the static buffers and the pools."""
+        """Return the bytes of the static buffers and the pools."""
         return sum(workspace.nbytes for workspace in self._workspaces.values())
 
     def close(self) -> None:
@@ -77,7 +77,7 @@ class Replayer:
     def workspace_for(
         self, device: torch.device, trace: Hashable, shared: Sequence[Tensor]
     ) -> tuple[Workspace, list[bool]]:
-        """Where a loop's graphs are, and which of its shared tensors they read in place."""
+        """Return the workspace that has a loop's graphs, and which of the shared tensors those read in place."""
         with self._lock:
             while True:
                 if device not in self._workspaces:

@@ -1,4 +1,4 @@
-"""The places in a recorded step whose shared tensors' gradients are deferred, and formed outside the graph."""
+"""Track the places in a recorded step whose shared tensors' gradients are deferred, and formed outside the graph."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,7 +10,7 @@ from .steady import SteadyTensors
 
 
 class DeferralSite:
-    """One slot of the step. `shared` are steady tensors, whose history leads to the step's leaves."""
+    """A `DeferralSite` stands for one slot of the step. `shared` are steady, and their history leads to its leaves."""
 
     def __init__(self, shared: Sequence[Tensor | None]) -> None:
         self.shared = shared
@@ -25,7 +25,7 @@ class DeferralSite:
 
 
 class DeferralSites:
-    """A `deferred.Recorder`, for one run of a step."""
+    """`DeferralSites` is the `deferred.Recorder` for one run of a step."""
 
     def __init__(self, steady: SteadyTensors) -> None:
         self._steady = steady
@@ -43,7 +43,7 @@ class DeferralSites:
             site.is_collecting = True
 
     def collect(self) -> list[tuple[DeferralSite, Handover]]:
-        """What the last backward run has handed over. The sites let go of it, since it lies in the pool."""
+        """Return what the last backward run has handed over. The sites let go of it, since it lies in the pool."""
         found = [(site, site.received) for site in self.sites if site.received is not None]
         for site in self.sites:
             site.received = None

@@ -1,4 +1,4 @@
-"""One block of memory with all that a step's backward pass needs, so that it is copied out and back in as one."""
+"""A stash is one block of memory with all that a step's backward pass needs, so that one copy moves it out or in."""
 
 from collections.abc import Sequence
 
@@ -14,7 +14,7 @@ _WORDS = (torch.int32, torch.int16, torch.uint8)  # a range of bytes is copied a
 
 
 class StashedTensor:
-    """A tensor that autograd has saved. Once the stash is sealed, `tensor` is its copy there."""
+    """A `StashedTensor` stands for a tensor that autograd has saved. Once the stash is sealed, `tensor` lies in it."""
 
     def __init__(self, tensor: Tensor) -> None:
         self.tensor = tensor.detach()
@@ -50,7 +50,7 @@ class Stash:
         return stashed.tensor
 
     def seal(self, arena: Arena, differentiable: Sequence[Tensor]) -> tuple[Tensor, list[Tensor], list[Tensor]]:
-        """The static stash, and the sources and targets of the copies that fill it.
+        """Lay the stash out. Return its static buffer, and the sources and targets of the copies that fill it.
 
         It has a float for each element of the `differentiable` inputs, since its gradient stands for theirs.
         """
@@ -77,7 +77,7 @@ class Stash:
 
 
 def _range_of(group: Sequence[StashedTensor]) -> range:
-    """The bytes of one storage that these tensors span, from an aligned start."""
+    """Return the bytes of one storage that these tensors span, from an aligned start."""
     start = min(offset_of(stashed.tensor) for stashed in group)
     stop = max(offset_of(stashed.tensor) + stashed.layout.nbytes for stashed in group)
     return range(start - start % ALIGNMENT, stop)

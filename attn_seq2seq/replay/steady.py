@@ -1,4 +1,4 @@
-"""The tensors that a graph reads and that stay the same through a loop: the shared ones, and work on those alone."""
+"""Keep a graph's *steady* tensors, which stay the same through a loop: the shared ones, and work on those alone."""
 
 from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
@@ -12,7 +12,7 @@ from .inspection import OpCall
 
 
 class SteadyTensors:
-    """A graph's own view of the shared tensors, and the results of ops that read nothing else.
+    """`SteadyTensors` holds a graph's own view of the shared tensors, and the results of ops that read nothing else.
 
     Such an op is *hoisted*: it is left out of the graph, and run once per loop. So a weight is cast once under
     autocast, is not stashed at each step, and can still have its gradient deferred.
@@ -33,13 +33,13 @@ class SteadyTensors:
         self.start_again()
 
     def start_again(self) -> None:
-        """Forget what was hoisted, but not what must not be."""
+        """Forget what was hoisted, but remember which results the step edits, since those must not be hoisted."""
         self.hoisted_too_much = False
         self._hoisted: dict[int, tuple[OpCall, Tensor]] = {}
         self._origins = {storage_address(tensor): at for at, tensor in enumerate(self.shared) if tensor.numel()}
 
     def holds(self, tensors: Iterable[Tensor | None]) -> bool:
-        """Whether all of these are steady."""
+        """True if all of these tensors are steady."""
         return all(tensor is None or storage_address(tensor) in self._origins for tensor in tensors)
 
     def run_or_hoist(self, call: OpCall) -> Any:
@@ -75,7 +75,7 @@ class SteadyTensors:
         self._origins[storage_address(buffer)] = number
 
     def describe(self, value: object) -> Hashable:
-        """What an argument of steady tensors and constants is, whatever the loop."""
+        """Return a key for an argument of steady tensors and constants, which is the same in every loop."""
         if isinstance(value, Tensor):
             return self._origins[storage_address(value)], offset_of(value), TensorLayout.of(value)
         if isinstance(value, (list, tuple)):
@@ -88,7 +88,7 @@ class SteadyTensors:
         return tuple(self._addresses), tuple(self._numbers), hoisted
 
     def have_moved(self) -> bool:
-        """Whether a storage was freed or replaced since the capture, as sharded training does between the passes."""
+        """True if a storage was freed or replaced since the capture, as sharded training does between the passes."""
         return [tensor.data_ptr() for tensor in self.shared] != self._addresses
 
     def load(self, shared: Sequence[Tensor]) -> None:
@@ -100,7 +100,7 @@ class SteadyTensors:
 
 
 def _is_repeatable(call: OpCall) -> bool:
-    """Whether it makes a new tensor that depends on its arguments alone. Our kernels write to empty ones, unseen."""
+    """True if the call makes a new tensor from its arguments alone. `empty` does not: our kernels fill it unseen."""
     is_torchs_own = call.operator.namespace == "aten"
     return is_torchs_own and not (call.operator.is_view or call.edited or call.draws or "empty" in call.name)
 

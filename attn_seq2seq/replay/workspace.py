@@ -1,4 +1,4 @@
-"""What all the graphs of one step share on one device. They are retired only all together."""
+"""Hold what all the graphs of one step share on one device. They are retired only all together."""
 
 import threading
 import weakref
@@ -23,7 +23,10 @@ MAX_SHAPES = 1024
 
 
 class Workspace:
-    """Static buffers, a pool and graphs. Hold `lock` from copying a step's inputs in until its results are out."""
+    """A `Workspace` holds static buffers, a pool and graphs.
+
+    Hold `lock` from copying a step's inputs in until its results are out.
+    """
 
     def __init__(self, device: torch.device, log: ReplayLog, borrows_pool: bool) -> None:
         self.device = device
@@ -46,7 +49,7 @@ class Workspace:
         return 0 if self._pool is None else self.arena.nbytes + self._pool.nbytes
 
     def number_of(self, value: Hashable) -> int:
-        """A small stand-in for a value that is slow to compare."""
+        """Return a small integer that stands for a value that is slow to compare."""
         return self._numbers.setdefault(value, len(self._numbers))
 
     def capture(self, run: Callable[[], Result]) -> tuple[torch.cuda.CUDAGraph, Result]:
