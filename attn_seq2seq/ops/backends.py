@@ -1,4 +1,4 @@
-"""The choice of a backend, and the fall back to eager PyTorch."""
+"""Choose a backend, and fall back to eager PyTorch if its kernels fail."""
 
 import functools
 import importlib
@@ -129,7 +129,7 @@ class _Guarded:
 
 @constant_in_a_graph
 def has_numba() -> bool:
-    """Whether the CPU's kernels can run. Warns the first time if Numba is installed and they cannot."""
+    """True if the CPU's kernels can run. Warns the first time if Numba is installed and they cannot."""
     return _imports("numba") and not _obstacles.get(_CPU)
 
 

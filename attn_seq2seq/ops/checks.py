@@ -1,4 +1,4 @@
-"""Checks of a tensor argument's type, device and shape. Each error names the argument and what it needs."""
+"""Check a tensor argument's type, device and shape. Each error names the argument and what it needs."""
 
 import torch
 from torch import Tensor

@@ -1,4 +1,4 @@
-"""The output layer and its cross-entropy, without a (tokens, vocabulary) tensor.
+"""Compute the output layer and its cross-entropy, without a (tokens, vocabulary) tensor.
 
 Plain ops write four tensors of that size and read each back from memory. On a CPU it is faster to take a block
 of tokens through the loss and its gradient while the block is in cache. A GPU is better off with few launches.
@@ -36,7 +36,7 @@ def summed_loss(logits: Tensor, targets: Tensor, ignore_index: int = -100) -> Te
 
 
 class BlockedLoss(torch.autograd.Function):
-    """The output layer and its loss, in blocks. The loss is a scalar, so backward only scales forward's gradients."""
+    """This computes the loss and its gradients in blocks. The loss is a scalar, so backward only scales those."""
 
     @staticmethod
     def forward(ctx: Any, outputs: Tensor, weight: Tensor, bias: Tensor, targets: Tensor) -> Tensor:

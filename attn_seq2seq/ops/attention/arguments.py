@@ -1,4 +1,4 @@
-"""Attention's arguments: checked, and put in the backends' terms."""
+"""Check attention's arguments, and convert them to what the backends take."""
 
 import math
 import numbers

@@ -1,4 +1,4 @@
-"""One attention step as an autograd node."""
+"""Run one attention step as an autograd node."""
 
 from typing import Any, NamedTuple
 
@@ -14,7 +14,7 @@ from .factors import AttentionFactors, SharedGradients, StepPlan, differentiable
 
 
 class Gradients(NamedTuple):
-    """One entry for each input of a step: its gradient, or whether it needs one."""
+    """`Gradients` has one entry for each input of a step: its gradient, or whether it needs one."""
 
     query: Any = None
     features: Any = None
@@ -22,7 +22,7 @@ class Gradients(NamedTuple):
 
 
 class Bound:
-    """A backend tied to one source, for steps of one layout, which have been checked."""
+    """A `Bound` ties a backend to one source, for steps of one layout that has been checked."""
 
     def __init__(self, plan: StepPlan, source: Source, slots: Slots) -> None:
         self.plan = plan
@@ -81,7 +81,7 @@ def whole_gradients(ctx: Any, upstream: Upstream, needs: Gradients) -> Gradients
 
 @without_wrappers
 class AttentionStep(torch.autograd.Function):
-    """A step that defers the shared tensors' gradients.
+    """This node runs a step, and defers the shared tensors' gradients.
 
     It takes (bound, given, collector) as one tuple, since each input costs host time; then query, features and slot.
     """
@@ -104,7 +104,7 @@ class AttentionStep(torch.autograd.Function):
 
 @without_wrappers
 class WholeAttentionStep(AttentionStep):
-    """A step that defers nothing. In place of a slot, it takes the tensors of `SharedGradients`."""
+    """This node runs a step and defers nothing. In place of a slot, it takes the tensors of `SharedGradients`."""
 
     @staticmethod
     def backward(ctx: Any, *upstream: Any) -> tuple[Tensor | None, ...]:

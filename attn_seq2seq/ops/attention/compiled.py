@@ -1,4 +1,4 @@
-"""The kernels as `torch.library` operators, which is how they enter a `torch.compile` graph.
+"""Register the kernels as `torch.library` operators, which is how they enter a `torch.compile` graph.
 
 An autograd.Function will not do: compiled by torch 2.11, it gets wrong gradients for a tensor passed twice.
 An operator takes its records' fields one by one, and gives an empty tensor for an absent result.
@@ -32,7 +32,7 @@ from .source import load_backend
 
 
 class _OperatorArguments(NamedTuple):
-    """An operator's flat arguments, regrouped: those that all operators start with, and the rest."""
+    """This regroups an operator's flat arguments into those that all operators start with, and the rest."""
 
     backend: str
     options: Options
@@ -122,7 +122,7 @@ def _(*flat: Any) -> tuple[Tensor, ...]:
 
 
 class OperatorBackend:
-    """An `interface.Backend` that calls the named backend through the operators."""
+    """This `interface.Backend` calls the named backend through the operators."""
 
     def __init__(self, name: str, source: Source, options: Options) -> None:
         self._has_weights = options.weights_dtype is not None

@@ -1,4 +1,4 @@
-"""The eager backend, on torch ops. Nothing here is recorded by autograd.
+"""The eager backend runs on torch ops. Nothing here is recorded by autograd.
 
 NaN in padding and rows with nothing kept both need extra passes. A CPU first tries without them, and repeats
 the step with them only if its result is not finite. Elsewhere, reading the result would stall the stream, so
@@ -63,7 +63,7 @@ def _zeroed(tensor: Tensor | None, keep: Tensor) -> Tensor | None:
 
 
 class Attend:
-    """An `interface.Backend` for whole steps without heads, on a source from `prepare`. It saves the weights."""
+    """This `interface.Backend` runs whole steps without heads, on a source from `prepare`. It saves the weights."""
 
     def __init__(self, source: Source, options: Options) -> None:
         self._source = source

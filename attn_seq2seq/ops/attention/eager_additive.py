@@ -1,4 +1,4 @@
-"""The additive score on torch ops, in blocks that stay in cache. Inputs are fp32 or better, with a query axis.
+"""Compute the additive score on torch ops, in blocks that stay in cache. Inputs are fp32 or better, with a query axis.
 
 On a CPU tanh(x) is computed as 2 * sigmoid(2x) - 1, since torch's sigmoid is the faster there. The -1 moves every score
 of a row alike, so a softmax can do without it.

@@ -1,4 +1,4 @@
-"""The rest of the eager backend: the halves of a step, heads, and standing in for the kernels."""
+"""Extend the eager backend to the halves of a step, to heads, and to standing in for kernels that have failed."""
 
 import math
 from typing import Any
@@ -101,7 +101,7 @@ class _PerHead:
 
 
 class EagerFallback:
-    """The eager backend in place of kernels that have failed, on a source that was prepared for them."""
+    """This runs the eager backend in place of kernels that have failed, on a source that was prepared for them."""
 
     def __init__(self, source: Source, options: Options) -> None:
         self._source = source

@@ -1,4 +1,4 @@
-"""From the steps' factors to the gradients of the keys, the values and the score's parameters."""
+"""Multiply the steps' factors out into the gradients of the keys, the values and the score's parameters."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -17,7 +17,7 @@ from .source import select
 
 
 class SharedGradients(NamedTuple):
-    """One entry for each differentiable part of a `Source`: the tensor, its gradient, or whether it needs one."""
+    """This has one entry for each differentiable part of a `Source`: the tensor, its gradient, or a need for one."""
 
     keys: Any = None
     values: Any = None
@@ -31,7 +31,10 @@ def differentiable(source: Source) -> SharedGradients:
 
 
 class StepPlan:
-    """The backend, options and shapes that like steps share. It lives as long as the graph, so it holds no tensors."""
+    """Like steps share a `StepPlan`: their backend, options and shapes.
+
+    It lives as long as the graph, so it holds no tensors.
+    """
 
     def __init__(self, load: Callable[..., Backend], name: str, options: Options, rows: slice | None = None) -> None:
         self._load = load
@@ -105,7 +108,7 @@ class AttentionFactors:
         return gate.forms(self.source) == plan.source_forms
 
     def _add_by_formula(self, plan: StepPlan, step: Step, upstream: Upstream) -> tuple[Tensor | None, Tensor | None]:
-        """Do as `add` on plain ops, for a step whose tensors no kernel may read."""
+        """Run one backward step on plain ops, since no kernel may read its tensors. Return what `add` does."""
 
         def attention(query: Tensor, features: Tensor | None, *shared: Any) -> Sequence[Any]:
             source = plan.attended(self.source.replace(**SharedGradients(*shared)._asdict()))

@@ -1,4 +1,4 @@
-"""Attention for a single step, with no state."""
+"""Attend for a single step, with no state."""
 
 import contextlib
 from typing import Any
@@ -40,7 +40,7 @@ def attend(
 
 
 class FusedAttention(torch.autograd.Function):
-    """Dot-score attention, batch first, as an autograd Function. The arguments are those of `attend`.
+    """This autograd Function runs dot-score attention, batch first. The arguments are those of `attend`.
 
     >>> context, weights = FusedAttention.apply(query, keys, values, lengths, keep_mask, scale, backend)
     """

@@ -1,4 +1,4 @@
-"""`AttentionMemory`: the encoder's side of attention, built once and queried at every decoder step."""
+"""`AttentionMemory` is the encoder's side of attention, built once and queried at every decoder step."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -19,7 +19,7 @@ from .source import select, swap_batch_and_positions
 
 
 class AttentionMemory:
-    """Encoder outputs, ready to be attended to at every step of a decoder loop.
+    """A memory holds encoder outputs, ready to be attended to at every step of a decoder loop.
 
     The gradient of the keys and values is formed once, after the loop, instead of at every step.
 
@@ -78,7 +78,7 @@ class AttentionMemory:
 
     @property
     def shape(self) -> tuple[int, int]:
-        """The batch size and the source length, (B, S), whatever the layout."""
+        """Return the batch size and the source length, (B, S), whatever the layout."""
         sizes = self._source.keys.shape
         batch, source_length = (sizes[0], sizes[-2]) if self._settings.batch_first else (sizes[1], sizes[0])
         return batch if self._rows is None else self._rows[1] - self._rows[0], source_length
@@ -115,7 +115,7 @@ class AttentionMemory:
         return context  # type: ignore[no-any-return]
 
     def _sum_of_kept(self, weights: Tensor, keep_mask: Tensor) -> Tensor:
-        """Do as `weighted_sum`, for weights that are zero where this mask is False. Forward reads no values there.
+        """Return the context for weights that are zero where this mask is False. Forward reads no values there.
 
         Unlike the memory's own mask, this one leaves the weights their whole gradient.
         """

@@ -1,4 +1,4 @@
-"""A memory under one set of modes: where a step is checked and planned, the first time that its layout is seen."""
+"""Prepare a memory under one set of modes, and check and plan each step the first time that its layout is seen."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -33,7 +33,7 @@ Settings = AttentionSettings  # the name in memories that earlier releases pickl
 
 
 class Prepared:
-    """A memory's source, prepared for one loop under one set of modes. Its slices share this, and so their slots.
+    """`Prepared` holds a memory's source for one loop and one set of modes. Its slices share this, and so its slots.
 
     What is `asked` of a step is "attend", "context" for that without the weights, "scores" or "sum".
     """

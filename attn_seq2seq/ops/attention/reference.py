@@ -1,4 +1,4 @@
-"""The formula, in plain PyTorch.
+"""The reference states attention's formula in plain PyTorch.
 
 It runs under tracing and for higher derivatives, and `attn-seq2seq check` compares the kernels with it. The tests
 compare it, and every other route, with an oracle of their own.

@@ -1,4 +1,4 @@
-"""How a query is scored against a key."""
+"""A score says how a query is compared with a key."""
 
 from typing import NamedTuple
 
@@ -6,11 +6,11 @@ from torch import Tensor
 
 
 class Dot(NamedTuple):  # torch.compile traces a NamedTuple as a default argument, but not a dataclass
-    """The dot-product score, `query . key`."""
+    """The dot-product score is `query . key`."""
 
 
 class Additive:
-    """The additive score, `vector . activation(query + key + features @ feature_weight.T) + bias`.
+    """The additive score is `vector . activation(query + key + features @ feature_weight.T) + bias`.
 
     Args:
         vector: (K,), or (1,K) as `nn.Linear(K, 1)` stores it.

@@ -1,4 +1,4 @@
-"""A batch of sources, and what each backend wants of it."""
+"""Select from a batch of sources, and choose a backend and prepare the batch for it."""
 
 import torch
 from torch import Tensor

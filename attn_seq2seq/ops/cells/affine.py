@@ -1,4 +1,4 @@
-"""A layer's affine maps, and their deferred gradients."""
+"""Apply a layer's affine maps, and form their deferred gradients."""
 
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple, TypeGuard
@@ -14,7 +14,7 @@ from ..modes import is_recording
 
 
 class Weights(NamedTuple):
-    """One entry for each of a cell's parameters: the tensor itself, its gradient, or whether it needs one."""
+    """`Weights` has one entry for each of a cell's parameters: the tensor, its gradient, or whether it needs one."""
 
     weight_hh: Any
     bias_hh: Any
@@ -26,7 +26,7 @@ DEFERRED = Weights(None, None, None, None)
 
 
 class _Blas:
-    """Torch's own matmuls, which replace the `ThinProduct` once a kernel has failed."""
+    """Torch's own matmuls replace the `ThinProduct` once a kernel has failed."""
 
     suits = staticmethod(lambda rows, weight: False)
     row_counts = staticmethod(lambda weight: ())
@@ -97,7 +97,7 @@ class StepFactors(NamedTuple):
 
 
 class CellFactors(list[StepFactors]):
-    """The `deferred.Factors` of a cell's weight gradients. Each step may have any number of rows."""
+    """These are the `deferred.Factors` of a cell's weight gradients. Each step may have any number of rows."""
 
     def hand_over(self) -> Handover:
         return hand_over_rows(self, CellFactors)
@@ -112,7 +112,7 @@ class CellFactors(list[StepFactors]):
 
 
 class CopiedCellFactors(list[tuple[Tensor, Tensor, Tensor]]):
-    """A cell's `deferred.Factors`, with copies of each step's hidden state and inputs, which other nodes may edit.
+    """These `deferred.Factors` of a cell hold copies of each step's hidden state and inputs, which others may edit.
 
     The two are copied side by side, which takes one launch.
     """

@@ -1,4 +1,4 @@
-"""A cell's gates as `torch.library` operators, which is how they enter a `torch.compile` graph."""
+"""Register a cell's gates as `torch.library` operators, which is how they enter a `torch.compile` graph."""
 
 from collections.abc import Callable
 from typing import Any

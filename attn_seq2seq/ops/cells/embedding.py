@@ -1,4 +1,4 @@
-"""An embedding that a loop calls at every step. Torch would write, and add, a gradient of the whole table each time."""
+"""Defer an embedding's gradient to the end of a loop. Torch would write and add a whole table's at every step."""
 
 import functools
 from collections.abc import Iterable, Sequence
@@ -15,7 +15,7 @@ from .affine import own_copy
 
 
 class EmbeddingFactors(list[tuple[Tensor, Tensor]]):
-    """The `deferred.Factors` of a table's gradient: each step's (gradient of the result, tokens), as rows."""
+    """These `deferred.Factors` of a table's gradient are each step's (gradient of the result, tokens), as rows."""
 
     def __init__(self, words: int, steps: Iterable[tuple[Tensor, Tensor]] = ()) -> None:
         super().__init__(steps)

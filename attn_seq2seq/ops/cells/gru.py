@@ -1,4 +1,4 @@
-"""The GRU: its gates' formula, and their derivative on torch ops."""
+"""Define the GRU by its gates' formula, and their derivative on torch ops."""
 
 import torch
 from torch import Tensor
@@ -28,7 +28,7 @@ def _gates(from_input: Tensor, from_hidden: Tensor) -> tuple[Tensor, Tensor, Ten
 
 
 class _EagerGRUGates:
-    """The GRU's `interface.Gates` on torch ops, which autograd does not record."""
+    """This runs the GRU's `interface.Gates` on torch ops, which autograd does not record."""
 
     def forward(self, from_input: Tensor, from_hidden: Tensor, state: State) -> State:
         (hidden,) = state

@@ -1,4 +1,4 @@
-"""A linear layer that a loop calls at every step, and whose weight gradient is deferred to the end of the loop."""
+"""Run a linear layer at every step of a loop, and defer its weight's gradient to the end of the loop."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -18,7 +18,7 @@ from .weights import LoopWeights
 
 
 class LinearFactors(list[tuple[Tensor, Tensor | None]]):
-    """The `deferred.Factors` of a linear layer's gradients: each step's (gradient of the result, input), as rows."""
+    """These `deferred.Factors` of a linear layer are each step's (gradient of the result, input), as rows."""
 
     def hand_over(self) -> Handover:
         return hand_over_rows(self, LinearFactors)
@@ -93,7 +93,7 @@ _operator.register_autograd(_gradients, setup_context=_remember)
 
 
 class _ReadyLinear:
-    """A linear layer, prepared for one loop under one set of modes."""
+    """A `_ReadyLinear` is a linear layer, prepared for one loop under one set of modes."""
 
     def __init__(self, shared: LoopWeights, thin: ThinProduct | None) -> None:
         self.shared = shared

@@ -1,4 +1,7 @@
-"""The LSTM: its gates' formula, and their derivative on torch ops. Its state is (hidden, memory), torch's (h, c)."""
+"""Define the LSTM by its gates' formula and their derivative.
+
+Its state is (hidden, memory), which is torch's (h, c).
+"""
 
 import torch
 from torch import Tensor
@@ -27,7 +30,7 @@ def _gates(from_input: Tensor, from_hidden: Tensor, memory: Tensor) -> tuple[Ten
 
 
 class _EagerLSTMGates:
-    """The LSTM's `interface.Gates` on torch ops, which autograd does not record."""
+    """This runs the LSTM's `interface.Gates` on torch ops, which autograd does not record."""
 
     def forward(self, from_input: Tensor, from_hidden: Tensor, state: State) -> State:
         _, memory = state

@@ -1,4 +1,4 @@
-"""One step of any recurrent cell, whose weight gradients are deferred to the end of the loop."""
+"""Run one step of any recurrent cell, and defer its weights' gradients to the end of the loop."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -31,7 +31,7 @@ Formula = Callable[[Tensor, Tensor, State], State]
 
 
 class Cell(NamedTuple):
-    """A kind of recurrent cell, such as the GRU, and the ways to run its gates."""
+    """A `Cell` is a kind of recurrent cell, such as the GRU, with the ways to run its gates."""
 
     name: str  # also that of its module among the kernels
     gate_count: int
@@ -54,7 +54,7 @@ def _load(name: str, eager: Gates, backend: str, device: torch.device) -> Gates:
 
 
 class Kernels(NamedTuple):
-    """The code that runs one cell on one backend."""
+    """`Kernels` holds the code that runs one cell on one backend."""
 
     cell: Cell
     gates: Gates
@@ -77,7 +77,7 @@ class Kernels(NamedTuple):
 
 
 class _Inputs(NamedTuple):
-    """One entry for each tensor that `CellStep` takes before the state: its gradient, or whether it needs one."""
+    """This has one entry for each tensor that `CellStep` takes before the state: its gradient, or a need for one."""
 
     slot: Any
     inputs: Any
@@ -94,7 +94,7 @@ _WEIGHT_COUNT = len(Weights._fields)
 
 @compat.without_wrappers
 class CellStep(torch.autograd.Function):
-    """One step of a cell as an autograd node, which takes the `Kernels`, the tensors of `_Inputs` and the state.
+    """This autograd node runs one step of a cell. It takes the `Kernels`, the tensors of `_Inputs` and the state.
 
     Before the new state it returns the two affine maps' results. Only a second derivative uses them: saved as outputs,
     they lead back to the inputs, so no more need be saved than torch's own cell saves.
@@ -193,7 +193,7 @@ def _plain_step(cell: Cell, weights: Weights, state: State, inputs: Tensor | Non
 
 
 class CellForm(NamedTuple):
-    """The device, sizes and dtypes of a cell's weights, which a step's input and state must match."""
+    """This holds the device, sizes and dtypes of a cell's weights, which a step's input and state must match."""
 
     device: torch.device
     input_size: int | None
@@ -212,7 +212,7 @@ def form_of(cell: Cell, weights: Weights) -> CellForm | None:
 
 
 class ReadyCell(NamedTuple):
-    """A cell whose weights have passed `gate.admits`, prepared for one loop under one set of modes."""
+    """A `ReadyCell` has weights that passed `gate.admits`, and is prepared for one loop under one set of modes."""
 
     form: CellForm
     shared: LoopWeights

@@ -1,4 +1,4 @@
-"""A layer's weights as the steps of one loop use them."""
+"""Hold a layer's weights as the steps of one loop use them."""
 
 import math
 from collections.abc import Sequence
