@@ -9,13 +9,14 @@ from torch import Tensor
 from .rows import FactorRow, factor_row, saved_row
 
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+# The GPU's kernels hold whole rows in registers, which bounds both of these. Neither bound has been timed.
 MAX_WIDTH = 4096
 MAX_FEATURES = 64
 # The layer sweep in docs/benchmarks.md times weights on both sides of these two sizes, on one thread of a CPU.
 LARGE_WEIGHT = 1 << 18  # elements, from which the CPU's thin products can beat a BLAS
 UNCACHED_WEIGHT = 1 << 21  # elements, from which they clearly beat it for a single row
 CHECKSUM_BLOCK = 4096  # bytes; a page, so that the key stays in the first level of cache
-MOST_THIN_ROWS = 64
+MOST_THIN_ROWS = 64  # the most that the layer sweep times
 
 
 class KernelError(RuntimeError):

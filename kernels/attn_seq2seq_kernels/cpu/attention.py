@@ -38,7 +38,7 @@ KERNELS = {  # (part, whether the score is additive) -> (forward, backward)
     ("sum", False): (halves.sum_forward, halves.sum_backward),
 }
 _ABSENT = Strided(0, 0, 0, 0, 0, 0)
-_TANH_WORK = 8  # in multiply-adds
+_TANH_WORK = 8  # in multiply-adds; an estimate, which only sets the number of threads
 
 
 def _dense(tensor: Tensor | None, dtype: Any = torch.float32) -> Any:

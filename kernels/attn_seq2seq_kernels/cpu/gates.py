@@ -9,7 +9,7 @@ from .compiler import device_function
 from .launch import Kernel, address, count_tasks, record
 from .simd import exp, floats, load_within, splat, store_within
 
-_WORK_PER_GATE = 16  # in multiply-adds
+_WORK_PER_GATE = 16  # in multiply-adds; an estimate, which only sets the number of threads
 
 
 class GateArguments(NamedTuple):

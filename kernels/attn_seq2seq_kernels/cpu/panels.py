@@ -24,8 +24,9 @@ from .tiles import (
 )
 
 _GROUP = math.lcm(PANEL_ROWS, REGISTER)  # rows of the weight: whole tiles, and whole squares
+# No measurement of other values is recorded for these three.
 _SPAN = 256  # inputs at a time, since a long sum that is taken in parts rounds less
-_LEAST_FILL = 7 / 8
+_LEAST_FILL = 7 / 8  # the share of the panels' lanes that must hold a row
 _LARGEST_COPY = 1 << 17  # floats, so that the panels stay in the second level of cache
 
 

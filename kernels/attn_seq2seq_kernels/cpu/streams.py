@@ -15,7 +15,7 @@ from .thin_arguments import ThinArguments, read_arguments
 
 _STREAMS = 5  # ten of AVX2's registers; the sums take four, and their factors two
 _FACTORS_PER_ROW = LANES // 2  # room for them, so that a pair of rows fills a vector
-_AHEAD = 4 * LANES
+_AHEAD = 4 * LANES  # floats by which the prefetch leads. The kernel was timed on a Zen 3; no other lead is recorded
 
 
 @device_function

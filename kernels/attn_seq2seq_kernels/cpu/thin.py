@@ -49,6 +49,7 @@ class _Range(NamedTuple):
 
 # MKL does one row as fast as a small weight can be read. On Intel's processors it does so for any weight, and for two
 # rows; and it is faster backward, on any number, if the weight stays in the second level of cache.
+# These ranges were timed against MKL on AMD's Zen 3 and on Intel. The layer sweep in docs/benchmarks.md crosses them.
 _RANGES = (
     _Range(elements=1 << 19, inputs=256, rows=range(2 if IS_AMD else 3, 33)),
     _Range(elements=1 << 20, inputs=512, rows=range(1 if IS_AMD else 2, MOST_THIN_ROWS + 1)),
@@ -56,7 +57,8 @@ _RANGES = (
     _Range(elements=LARGE_WEIGHT, inputs=512, rows=range(2, 33) if IS_AMD else range(0)),
 )
 
-_VERY_FEW_ROWS = 4
+# No measurement of other values is recorded for these five.
+_VERY_FEW_ROWS = 4  # up to which reading the weight is all the cost
 _LONGEST_SPAN = 1024  # inputs at a time in forward, so that a group stays in the first level of cache
 _STREAMS = 6  # the size of a group in backward, with very few rows
 _SMALL_GROUP = 1 << 15  # floats, so that it and the next stay in the second level of cache

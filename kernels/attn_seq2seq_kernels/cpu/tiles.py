@@ -19,6 +19,7 @@ from .compiler import device_function
 from .processor import HAS_AVX512
 
 # The sums take 24 of AVX-512's 32 registers, or 12 of AVX2's 16. The operands take the rest.
+# The tiles' sizes follow from that. No measurement of other values is recorded for `LARGEST_GROUP` or `PANEL_STEPS`.
 REGISTER = 16 if HAS_AVX512 else 8  # floats
 DOT_ROWS = 4
 DOT_COLUMNS = 6 if HAS_AVX512 else 3

@@ -10,7 +10,8 @@ import triton.language as tl
 from .. import rows
 from . import tiles
 
-SWEEP = tl.constexpr(256)  # positions per iteration in the passes that touch only per-position numbers
+# Positions per iteration in the passes that touch only per-position numbers. Not timed on a GPU.
+SWEEP = tl.constexpr(256)
 MERGE_ELEMENTS = tl.constexpr(tiles.MERGE_ELEMENTS)
 NEGATIVE_INFINITY = tl.constexpr(float("-inf"))
 

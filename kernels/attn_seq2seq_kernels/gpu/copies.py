@@ -16,10 +16,10 @@ from ..copying import copy_with_torch
 from . import tiles
 from .launch import SMALL_KERNEL, VECTOR_BYTES, Launch, Site, UnspecialisedLaunch, plan
 
-BLOCK = tl.constexpr(512)  # 16 bytes of fp32 for each thread
+BLOCK = tl.constexpr(512)  # 16 bytes of fp32 for each thread. Not timed on a GPU
 ALIGNMENT = tl.constexpr(VECTOR_BYTES)
 MAX_COPIES = 48  # in one launch, whose arguments must fit in 4 KB
-_AXES = 3
+_AXES = 3  # that the kernel indexes
 _MAX_ELEMENTS = 2**31 - 1 - BLOCK.value  # offsets are 32-bit
 
 

@@ -37,7 +37,7 @@ def launch(
 def _plan(site: Site, tensors: Sequence[Tensor], function: Callable[..., None]) -> Launch:
     _, _, *strided = tensors
     rows, width = strided[0].shape
-    block = min(tiles.power_of_two(width), 256)
+    block = min(tiles.power_of_two(width), 256)  # the cap has not been timed on a GPU
     strides = [stride for tensor in strided for stride in tensor.stride()]
     return Launch(
         site, _kernels[function], (rows, tiles.ceil_div(width, block), 1), SMALL_KERNEL, *strides, width, block

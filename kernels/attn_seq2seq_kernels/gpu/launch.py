@@ -19,10 +19,10 @@ from triton.runtime import driver
 from ..interface import KernelError
 
 Pointers = Tensor | tuple[Tensor, ...] | None  # one argument of a kernel
-VECTOR_BYTES = 16
-SMALL_KERNEL = (4, 128)
+VECTOR_BYTES = 16  # a thread's widest load
+SMALL_KERNEL = (4, 128)  # (warps, registers per thread). Not timed on a GPU
 _KNOBS = triton.knobs.runtime
-_MAX_PLANS = 4096
+_MAX_PLANS = 4096  # bounds the cache of launches. Not measured
 _plans: dict[tuple[object, ...], Any] = {}
 _first_launch = threading.RLock()  # Triton lets a second thread launch a kernel that the first is still loading
 

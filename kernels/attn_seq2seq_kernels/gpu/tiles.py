@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 import torch
 
-# None of these sizes has been timed on a GPU. `benchmarks/tile_sweep.py` compares the rule with its neighbours.
+# No size in this file has been timed on a GPU. `benchmarks/tile_sweep.py` compares the rule with its neighbours.
 BYTES_PER_ITERATION = 16 * 1024
 MAX_SPLITS = 64
 MERGE_ELEMENTS = 2048  # splits times columns, per merging program
-MIN_DOT_SIZE = 16
+MIN_DOT_SIZE = 16  # the least that `tl.dot` takes
 _SPLIT_ROWS_OVER_BYTES = 256 * 1024
 _MIN_BYTES_PER_SPLIT = 32 * 1024
 _H100_PROCESSORS = 132
