@@ -9,7 +9,7 @@ A layer is *plain* if calling it would do nothing but its class's arithmetic on 
 import functools
 import warnings
 from collections.abc import Sequence
-from types import BuiltinFunctionType, FunctionType
+from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any
 
 import torch
@@ -20,7 +20,7 @@ from ..ops import compat
 from ..ops.cells.affine import Weights
 
 _RECURRENT_FUNCTIONS = {nn.GRUCell: "gru_cell", nn.LSTMCell: "lstm_cell", nn.GRU: "gru", nn.LSTM: "lstm"}
-_FUNCTIONS: dict[type, tuple[tuple[Any, str], ...]] = {
+_FUNCTIONS: dict[type, tuple[tuple[type | ModuleType, str], ...]] = {
     nn.Linear: ((functional, "linear"),),
     nn.Embedding: ((functional, "embedding"), (torch, "embedding")),
     nn.Softmax: ((functional, "softmax"),),
@@ -74,7 +74,7 @@ def _patched_for_kind(kind: type[nn.Module]) -> str | None:
 
 
 @functools.cache
-def _functions_called_by(kind: type[nn.Module]) -> tuple[tuple[Any, ...], tuple[str, ...]]:
+def _functions_called_by(kind: type[nn.Module]) -> tuple[tuple[type | ModuleType, ...], tuple[str, ...]]:
     """List the functions that a call of such a layer runs, as their owners and their names."""
     places = [(kind, "forward"), *_FUNCTIONS.get(kind, ())]
     if kind in _RECURRENT_FUNCTIONS and compat.RECURRENT_FUNCTIONS is not None:
@@ -114,14 +114,14 @@ def fold(layer: nn.Module, kind: type[nn.Module], name: str, input_size: int) ->
         warnings.warn(f"{name} is folded into a kernel, so a hook cannot change its input", RuntimeWarning, 3)
 
 
-def folded_linear(layer: Any, name: str) -> nn.Linear:
-    if not _inherits_forward(layer, nn.Linear):
+def folded_linear(layer: nn.Module, name: str) -> nn.Linear:
+    if not (isinstance(layer, nn.Linear) and _inherits_forward(layer, nn.Linear)):
         raise TypeError(
             f"{name} is folded into a kernel, so it must be an nn.Linear with that class's forward, got "
             f"{type(layer).__module__}.{type(layer).__name__}; leave this layer out when you quantize or wrap layers"
         )
     fold(layer, nn.Linear, name, layer.in_features)
-    return layer  # type: ignore[no-any-return]
+    return layer
 
 
 def cell_weights(cell: nn.Module, layer: int) -> Weights:

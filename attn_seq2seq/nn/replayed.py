@@ -146,7 +146,7 @@ def attention_layers(attention: Attention | None) -> dict[str, type[nn.Module]]:
     return kinds
 
 
-def named_parameters(name: str, layer: Any) -> Named:
+def named_parameters(name: str, layer: nn.Module | None) -> Named:
     """Return a layer's weight and bias by name. Both are None if the layer is."""
     return {f"{name}_{part}": None if layer is None else getattr(layer, part) for part in ("weight", "bias")}
 
@@ -193,5 +193,4 @@ def _attend(constants: DecoderConstants, memory: AttentionMemory, hidden: Tensor
 
 
 def _linear(constants: DecoderConstants, given: Named, name: str, inputs: Tensor) -> Tensor:
-    result: Tensor = LinearLoop((given[f"{name}_weight"], given[f"{name}_bias"]), constants.backend).step(inputs)
-    return result
+    return LinearLoop((given[f"{name}_weight"], given[f"{name}_bias"]), constants.backend).step(inputs)

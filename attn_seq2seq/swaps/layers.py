@@ -34,7 +34,7 @@ class _Layer(ClassSwap):
         return is_torchs_own(forward, f"{self.kind.__name__}.forward")
 
     @classmethod
-    def unknown_code(cls, module: Any) -> str | None:
+    def unknown_code(cls, module: nn.Module) -> str | None:
         patched = patched_function(module, cls.kind)
         return None if patched is None else f"{patched} is patched"
 
@@ -44,7 +44,7 @@ class Linear(_Layer):
     replaces = "torch.nn.modules.linear.Linear"
     description = "one weight gradient per loop"
 
-    def run(self, module: Any, input: Tensor) -> Any:
+    def run(self, module: nn.Module, input: Tensor) -> object:
         if type(module) is not nn.Linear:
             return self.decline(self.obstacle(module) or "", module, input)
         weight, bias = weight_and_bias(module)
@@ -75,7 +75,7 @@ def linear_step(backend: str, input: Tensor, weight: Tensor, bias: Tensor | None
         return loops.holding(loop.step_untraced(input), loop)
     admitted = gate.admits(weight.device, input, weight, bias) and gate.linear_fits(weight, bias)
     is_thin = admitted and autocast_dtype("cpu") is None
-    return affine(thin_kernels(backend, weight) if is_thin else None, input, weight, bias)  # type: ignore[no-any-return]
+    return affine(thin_kernels(backend, weight) if is_thin else None, input, weight, bias)
 
 
 class Embedding(_Layer):
@@ -84,11 +84,11 @@ class Embedding(_Layer):
     description = "one gradient of the table per loop"
 
     @classmethod
-    def setting_obstacle(cls, module: Any) -> str | None:
+    def setting_obstacle(cls, module: nn.Embedding) -> str | None:
         is_plain = module.max_norm is None and not module.scale_grad_by_freq and not module.sparse
         return None if is_plain else "it has max_norm, scale_grad_by_freq or sparse"
 
-    def run(self, module: Any, input: Tensor) -> Any:
+    def run(self, module: nn.Module, input: Tensor) -> object:
         if type(module) is not nn.Embedding:
             return self.decline(self.obstacle(module) or "", module, input)
         weight = attribute_of(module, "weight")
@@ -181,7 +181,7 @@ def _agree(form: CellForm | None, input: Tensor, state: State) -> bool:
 class _Recurrent(_Layer):
     cell: ClassVar[Cell]
 
-    def _usable_state(self, module: Any, input: Any, given: Any, layers: int | None) -> State | str:
+    def _usable_state(self, module: Any, input: Tensor, given: object, layers: int | None) -> State | str:
         """Return the state as a tuple if the call is one step on a batch that we should take, or else the reason.
 
         `layers` is None for a cell, whose tensors lack that axis.
@@ -217,7 +217,7 @@ class _Recurrent(_Layer):
 class _Cell(_Recurrent):
     description = "fused gates, and one weight gradient per loop"
 
-    def run(self, module: Any, input: Tensor, hx: Any = None) -> Any:
+    def run(self, module: nn.RNNCellBase, input: Tensor, hx: object = None) -> object:
         if not pays.may_take_cell(self.backend, self.cell, module, input):
             return (
                 self.function(module, input, hx)
@@ -238,17 +238,17 @@ class _Layers(_Recurrent):
     description = "when called one step at a time: fused gates, and one weight gradient per loop"
 
     @classmethod
-    def obstacle(cls, module: Any) -> str | None:
+    def obstacle(cls, module: nn.RNNBase) -> str | None:
         if module.bidirectional:
             return "it is bidirectional, so it cannot be called one step at a time"
         return "it has a proj_size" if module.proj_size else super().obstacle(module)
 
     @classmethod
-    def setting_obstacle(cls, module: Any) -> str | None:
+    def setting_obstacle(cls, module: nn.RNNBase) -> str | None:
         has_dropout = module.training and module.dropout and module.num_layers > 1
         return "it has dropout between its layers, which is sped up only in a named step" if has_dropout else None
 
-    def run(self, module: Any, input: Any, hx: Any = None) -> Any:
+    def run(self, module: nn.RNNBase, input: Tensor, hx: object = None) -> object:
         if not pays.may_take_cell(self.backend, self.cell, module, input):
             return (
                 self.function(module, input, hx)

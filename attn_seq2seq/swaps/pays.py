@@ -7,7 +7,7 @@ sweep of docs/benchmarks.md, on AMD's and Intel's processors. The GPU's are esti
 
 import enum
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -58,7 +58,7 @@ def _threads() -> int:
     return min(torch.get_num_threads(), 8)  # the cap is not measured
 
 
-def _has_a_plain_size(input: Any) -> bool:
+def _has_a_plain_size(input: object) -> bool:
     """True if the input may be asked for `nbytes`, which no tracer records."""
     return not torch.compiler.is_compiling() and type(input) is Tensor and input.layout is torch.strided
 
@@ -68,7 +68,7 @@ def _thin_rows(elements: int) -> range:
     return range(3 if IS_INTEL else 1 if elements >= UNCACHED_WEIGHT else 2, MOST_THIN_ROWS + 1)
 
 
-def _may_be_thin(input: Any, width: int, elements: int) -> bool:
+def _may_be_thin(input: Tensor, width: int, elements: int) -> bool:
     if not (_has_a_plain_size(input) and input.is_cpu):
         return False
     return input.nbytes // (4 * width) in _thin_rows(elements)
@@ -79,7 +79,7 @@ def _is_thin(backend: str, rows: int, weight: Tensor) -> bool:
     return thin is not None and rows in thin.row_counts(weight) and autocast_dtype("cpu") is None
 
 
-def why_not(like: Any) -> str:
+def why_not(like: Tensor) -> str:
     """Explain why a call on such a tensor was left to torch."""
     if not gate.is_ordinary(like) or gate.is_traced():
         return "it runs under a tracer, or its tensors are not plain ones"
@@ -108,7 +108,7 @@ _TRAINS_A_LINEAR_FROM = min(_DEFERS_A_LINEAR_FROM, _TRAINS_THIN_FROM)
 _FEW_FACTORS = 1 << 16  # elements, which may be deferred however small their weight is; not measured
 
 
-def linear(backend: str, elements: int, input: Any, weight: Any) -> Verdict:
+def linear(backend: str, elements: int, input: Tensor, weight: Tensor) -> Verdict:
     """Decide on a linear layer's call. Most are declined by `elements` alone, which is the weight's size."""
     is_training = torch.is_grad_enabled()
     if not is_training and elements < _THIN_PAYS_FROM:  # all that there is to gain is the thin product
@@ -146,7 +146,7 @@ def _linear_in_training(shape: torch.Size, rows: int, place: _Place, is_fp32: bo
     return IN_A_LOOP if _outweighs_its_factors(elements, factors, overhead * threads) else NO
 
 
-def embedding(backend: str, elements: int, tokens: Any, weight: Any) -> Verdict:
+def embedding(backend: str, elements: int, tokens: Tensor, weight: Tensor) -> Verdict:
     """Decide on a lookup in a table of so many elements."""
     if not torch.is_grad_enabled():
         return NO
@@ -168,7 +168,7 @@ def embedding(backend: str, elements: int, tokens: Any, weight: Any) -> Verdict:
     return IN_A_LOOP if pays else NO
 
 
-def _are_plain(input: Any, weight: Any) -> bool:
+def _are_plain(input: Tensor, weight: Tensor) -> bool:
     """True if the tensors' sizes may be read, which a tracer would record."""
     is_plain = type(input) is Tensor and type(weight) in (nn.Parameter, Tensor)
     return is_plain and not input.is_nested and not gate.is_traced()
@@ -195,7 +195,7 @@ _LEAST_LSTM = min(_BEATS_ONEDNN_FROM.values())
 _LEAST_TRAINED_CELL = min(_TRAINS_A_CELL_FROM.values())
 
 
-def may_take_cell(backend: str, kind: Cell, module: Any, input: Any) -> bool:
+def may_take_cell(backend: str, kind: Cell, module: nn.RNNBase | nn.RNNCellBase, input: Tensor) -> bool:
     width = module.hidden_size
     if width >= _LEAST_LSTM and isinstance(module, nn.LSTM):
         return True
@@ -261,7 +261,7 @@ def _with_backward(cost: float) -> float:
     return 2 * cost if torch.is_grad_enabled() else cost
 
 
-def may_take_attention(backend: str, keys: Any) -> bool:
+def may_take_attention(backend: str, keys: Tensor) -> bool:
     is_small = _has_a_plain_size(keys) and keys.is_cpu and keys.nbytes < _SMALLEST_ATTENTION * keys.itemsize
     return not is_small or backends.is_named(backend)
 

@@ -1,7 +1,7 @@
 """Apply a layer's affine maps, and form their deferred gradients."""
 
 from collections.abc import Collection, Sequence
-from typing import Any, NamedTuple, TypeGuard
+from typing import Any, NamedTuple, TypeGuard, overload
 
 import torch
 from torch import Tensor
@@ -61,7 +61,7 @@ def _is_thin(thin: ThinProduct | None, rows: Tensor, weight: Tensor, inner_axis:
     return thin.suits(rows, weight)
 
 
-def affine(thin: ThinProduct | None, inputs: Tensor, weight: Tensor, offset: Tensor | None) -> Any:
+def affine(thin: ThinProduct | None, inputs: Tensor, weight: Tensor, offset: Tensor | None) -> Tensor:
     """Return `inputs @ weight.T + offset`, where `offset` is a bias or has a row for each input."""
     if not _is_thin(thin, inputs, weight, inner_axis=1) or (offset is not None and offset.dtype != weight.dtype):
         return compat.linear(inputs, weight, offset)
@@ -142,7 +142,11 @@ def weight_gradients(collector: object, step: StepFactors, needs: Sequence[bool]
     return DEFERRED
 
 
-def own_copy(tensor: Tensor | None) -> Any:
+@overload
+def own_copy(tensor: Tensor) -> Tensor: ...
+@overload
+def own_copy(tensor: None) -> None: ...
+def own_copy(tensor: Tensor | None) -> Tensor | None:
     """Copy a deferred factor, since other nodes may edit the original. A step recorded for replay needs no copy."""
     return tensor if tensor is None or is_recording() else tensor.clone()
 

@@ -62,7 +62,7 @@ class EmbeddingLoop:
 
     def step(self, tokens: Tensor, padding: int | None) -> Any:
         """Look the tokens up in a table that has passed `gate.admits`. The row `padding` gets no gradient."""
-        slots: Any = self._loop_cache.get(self._prepare)
+        slots: Any = self._loop_cache.get(self._prepare)  # never None, since the table has passed the gate
         return EmbeddingNode.apply(tokens, *self.weights, slots.take(), padding)
 
     def _prepare(self, _: torch.dtype | None, loop: Loop | None) -> Slots:

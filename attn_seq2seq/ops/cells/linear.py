@@ -73,7 +73,7 @@ class LinearNode(torch.autograd.Function):
     ) -> Tensor:
         """Apply the layer to 2-D `rows`. `shape` is the input's shape before flattening, or None if it was 2-D."""
         _remember(ctx, (rows, weight, bias, slot), None, thin)
-        result: Tensor = affine(thin, rows, weight, bias)
+        result = affine(thin, rows, weight, bias)
         if shape is None:
             return result
         return result.view(*shape[:-1], weight.shape[0]).detach()  # a view that a Function returns may not be edited
@@ -106,7 +106,7 @@ class _ReadyLinear:
         if shared.autocast is not None:
             inputs = cast(inputs, shared.autocast)
         if not shared.slots.wanted:
-            return affine(None if torch.is_grad_enabled() else self._thin, inputs, weight, bias)  # type: ignore[no-any-return]
+            return affine(None if torch.is_grad_enabled() else self._thin, inputs, weight, bias)
         rows = _as_rows(inputs)  # outside the node, since it copies where torch's layer does
         slot = shared.take_slot(rows, sum(weight.shape))
         # The node runs even with no slot, since a checkpointed step must save the same tensors each time.

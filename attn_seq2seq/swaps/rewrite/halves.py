@@ -29,7 +29,7 @@ def make_memory(
         return AttentionMemory(keys, backend=settings.backend)
     dtype = torch.float32 if vector.dtype == torch.float32 else keys.dtype  # the kernels take fp32 as it is
     if torch.is_grad_enabled():
-        vector, bias, weight = map(own_copy, (vector, bias, weight))
+        vector, bias, weight = own_copy(vector), own_copy(bias), own_copy(weight)
     score = Additive(cast(vector, dtype), bias=bias, feature_weight=cast(weight, dtype), activation=settings.activation)
     return AttentionMemory(keys, score=score, backend=settings.backend)
 
