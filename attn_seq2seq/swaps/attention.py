@@ -28,7 +28,7 @@ class AttentionSwap(ClassSwap):
         return releases.digest(forward) == self.digests["forward"]
 
     @classmethod
-    def unknown_code(cls, module: Any) -> str | None:
+    def unknown_code(cls, module: nn.Module) -> str | None:
         for name, digest in cls.digests.items():
             is_on_the_instance = name != "forward" and name in vars(module)
             if is_on_the_instance or releases.digest(getattr(type(module), name, None)) != digest:
@@ -54,7 +54,9 @@ class AttentionSwap(ClassSwap):
                 return f"FSDP manages its layer {name}"
         return None
 
-    def obstacle_to_attending(self, module: Any, keys: Any, values: Any, mask: Any, query: Any) -> str | None:
+    def obstacle_to_attending(
+        self, module: nn.Module, keys: Tensor, values: Tensor, mask: Tensor | None, query: Tensor | None
+    ) -> str | None:
         """Say why the library's own code should run, if it should: it is quicker, or it would broadcast or promote."""
         if not pays.may_take_attention(self.backend, keys):
             return pays.TOO_SMALL
@@ -84,8 +86,8 @@ class AttentionSwap(ClassSwap):
         values: Tensor,
         keep_mask: Tensor,
         query: Tensor,
-        energy: Any = None,
-        location: Any = None,
+        energy: nn.Linear | None = None,
+        location: nn.Linear | None = None,
         features: Tensor | None = None,
         scale: float = 1.0,
     ) -> tuple[Tensor, Tensor]:

@@ -15,7 +15,7 @@ class BahdanauAttention(AttentionSwap):
     digests: ClassVar = {"forward": "f565ebabc161", "compute_proj_query": "8ef3c60c18cd"}
     folded: ClassVar = {"energy_layer": nn.Linear}
 
-    def run(self, module: Any, query: Tensor, mask: Tensor, values: Tensor) -> Any:
+    def run(self, module: Any, query: Tensor, mask: Tensor, values: Tensor) -> object:
         keys = module.proj_keys
         obstacle = self.obstacle_to_attending(module, keys, values, mask, query)
         if obstacle is not None:
@@ -30,7 +30,7 @@ class LuongAttention(AttentionSwap):
     step = _STEP
     digests: ClassVar = {"forward": "9b2e8aa75125"}
 
-    def run(self, module: Any, query: Tensor, mask: Tensor, values: Tensor) -> Any:
+    def run(self, module: Any, query: Tensor, mask: Tensor, values: Tensor) -> object:
         keys = module.proj_keys
         obstacle = self.obstacle_to_attending(module, keys, values, mask, query)
         if obstacle is not None:

@@ -1,6 +1,6 @@
 """Keep an `AttentionMemory` between a library's steps, with no knowledge of the caller's loop."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -35,16 +35,17 @@ def can_keep_a_memory(keys: Tensor, values: Tensor) -> bool:
     return keys.dtype == values.dtype == (autocast_dtype(device_type_of(keys)) or keys.dtype)
 
 
-def make_memory(keys: Tensor, values: Tensor, *score: Any, **options: Any) -> AttentionMemory:
+def make_memory(keys: Tensor, values: Tensor, *score: Tensor | None, scale: float, backend: str) -> AttentionMemory:
     """Make a memory that copies whatever torch's ops would not have saved, since the caller may edit that."""
     if torch.is_grad_enabled():
         score = tuple(map(own_copy, score))
         values = cast(values, autocast_dtype(device_type_of(keys)) or values.dtype)
     vector, bias, feature_weight = score
     if vector is None:
-        return AttentionMemory(keys, values, **options)
+        return AttentionMemory(keys, values, scale=scale, backend=backend)
     additive = Additive(vector, bias=bias, feature_weight=feature_weight)
-    return AttentionMemory(keys.clone() if torch.is_grad_enabled() else keys, values, score=additive, **options)
+    keys = keys.clone() if torch.is_grad_enabled() else keys
+    return AttentionMemory(keys, values, score=additive, scale=scale, backend=backend)
 
 
 class _KeptMemory(NamedTuple):

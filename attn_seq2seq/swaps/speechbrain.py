@@ -22,7 +22,7 @@ class ContentBasedAttention(AttentionSwap):
         is_positive = isinstance(module.scaling, (int, float)) and module.scaling > 0  # it multiplies the mask's -inf
         return obstacle if is_positive else "its scaling is not a positive number"
 
-    def run(self, module: Any, enc_states: Tensor, enc_len: Tensor, dec_states: Tensor) -> Any:
+    def run(self, module: Any, enc_states: Tensor, enc_len: Tensor, dec_states: Tensor) -> object:
         if module.precomputed_enc_h is None and self.passing_obstacle(module) is None:
             self._begin(module, enc_states, enc_len)
         keys = module.precomputed_enc_h

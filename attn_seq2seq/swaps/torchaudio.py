@@ -37,7 +37,7 @@ class TacotronAttention(AttentionSwap):
         processed_memory: Tensor,
         attention_weights_cat: Tensor,
         mask: Tensor,
-    ) -> Any:
+    ) -> object:
         obstacle = self.obstacle_to_attending(module, processed_memory, memory, mask, attention_hidden_state)
         if obstacle is not None or mask.dtype != torch.bool:
             arguments = attention_hidden_state, memory, processed_memory, attention_weights_cat, mask

@@ -24,7 +24,7 @@ class Variable:
 
 class Line(NamedTuple):
     result: Variable
-    function: Callable[..., Any] | str  # a string is a method of the first argument
+    function: Callable[..., object] | str  # a string is a method of the first argument
     args: Sequence[object]
     kwargs: dict[str, object]
     has_effects: bool
@@ -55,14 +55,14 @@ class Writer:
         self._names[name] += 1
         return Variable(f"{name}_{self._names[name]}", lifetime)
 
-    def call(self, name: str, function: Any, *args: object, **options: Any) -> Variable:
+    def call(self, name: str, function: Callable[..., object] | str, *args: object, **options: Any) -> Variable:
         """Write a call that runs at each step. The options are `kwargs`, `has_effects`, `part` and `lifetime`."""
         result = self.variable(name, options.get("lifetime", Lifetime.STEP))
         details = options.get("kwargs", {}), options.get("has_effects", False), options.get("part")
         self._lines.append(Line(result, function, args, *details))
         return result
 
-    def share(self, name: str, function: Any, *args: object, **options: Any) -> Variable:
+    def share(self, name: str, function: Callable[..., object] | str, *args: object, **options: Any) -> Variable:
         """Write a call without effects, which runs only as often as its arguments change."""
         arguments = args, options.get("kwargs", {})
         lifetime = min(options.pop("at_most", Lifetime.LOOP), *[own.lifetime for own in variables_in(arguments)])

@@ -10,7 +10,6 @@ import functools
 import math
 import sys
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -22,7 +21,8 @@ from ...ops import backends, gate
 _SUMS_FROM = 1 << 16  # bytes. A smaller tensor is copied, which spares a kernel's call; not measured.
 _ALL_MEMORY = ctypes.c_char * (sys.maxsize >> 8)
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-unanswered: collections.deque[tuple[Tensor, Any, str]] = collections.deque()  # (whether it differs, event, name)
+# The comparisons that no step has looked at yet, each as (whether the tensor differs, event, the step's name).
+unanswered: collections.deque[tuple[Tensor, torch.cuda.Event | None, str]] = collections.deque()
 
 
 class _NoChecksums:

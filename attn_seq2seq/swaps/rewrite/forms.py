@@ -4,12 +4,14 @@ A form holds no tensors. It refers to its *leaves*, the tensors that are really 
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch.fx import Node
 
 from .layouts import Layout, Shape
+
+Convolution = tuple[Shape, Shape, Shape, int]  # (stride, padding, dilation, groups)
 
 
 class Leaf(NamedTuple):
@@ -34,7 +36,7 @@ class Projection(NamedTuple):
     inputs: int  # that each output reads
     columns: tuple[int, int] | None = None  # of the weight, for one part of a concatenation
     is_transposed: bool = False  # whether the weight is (inputs, outputs)
-    convolution: tuple[Any, ...] | None = None  # (stride, padding, dilation, groups); None for a linear layer
+    convolution: Convolution | None = None  # None for a linear layer
 
     @property
     def leaves(self) -> list[Leaf]:

@@ -38,7 +38,7 @@ def embedding(backend: str, tokens: Tensor, weight: Tensor, padding: int | None)
     return functional.embedding(tokens, weight, padding) if result is None else result
 
 
-def cell(backend: str, input: Tensor, given: Any, *flat_weights: Any) -> Any:
+def cell(backend: str, input: Tensor, given: Any, *flat_weights: Any) -> object:
     """Run `torch.gru_cell` or `torch.lstm_cell`, on our path where that is faster."""
     kind, state = (GRU, (given,)) if isinstance(given, Tensor) else (LSTM, tuple(given))
     weight_ih, weight_hh, bias_ih, bias_hh = flat_weights
@@ -53,7 +53,9 @@ def cell(backend: str, input: Tensor, given: Any, *flat_weights: Any) -> Any:
     return result[0] if kind is GRU else result
 
 
-def recurrent_layers(backend: str, input: Tensor, given: Any, flat_weights: Sequence[Tensor], *settings: Any) -> Any:
+def recurrent_layers(
+    backend: str, input: Tensor, given: Tensor | Sequence[Tensor], flat_weights: Sequence[Tensor], *settings: Any
+) -> object:
     """Run `torch.gru` or `torch.lstm` for one step in one direction, on our path where that is faster."""
     kind, state = (GRU, (given,)) if isinstance(given, Tensor) else (LSTM, tuple(given))
     has_biases, count, dropout, is_training, _, batch_first = settings
@@ -65,6 +67,6 @@ def recurrent_layers(backend: str, input: Tensor, given: Any, flat_weights: Sequ
     if listeners:
         _report(flat_weights[0], pays_off, result)
     if result is None:
-        torchs_own: Callable[..., Any] = torch.gru if kind is GRU else torch.lstm
+        torchs_own: Callable[..., object] = torch.gru if kind is GRU else torch.lstm
         return torchs_own(input, given, flat_weights, *settings)
     return result[0], *result[1]

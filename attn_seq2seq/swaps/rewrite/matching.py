@@ -8,6 +8,7 @@ from typing import Any
 import sympy
 from torch import fx
 from torch.fx import Node
+from torch.fx.node import Argument
 
 from attn_seq2seq_kernels.interface import MAX_FEATURES
 
@@ -49,7 +50,7 @@ class Matches:
             elif node.op != "output":
                 self._note_a_hidden_layer(node.all_input_nodes, f"goes into {name_of(node)}{line_of(node)}")
 
-    def with_numbers(self, arguments: Any) -> Any:
+    def with_numbers(self, arguments: Argument) -> Any:
         return fx.node.map_aggregate(arguments, self._number)
 
     def facts(self, node: Node) -> TensorFacts:
@@ -70,7 +71,7 @@ class Matches:
             return size
         if size not in self._numbers:
             value = size.xreplace(self._sizes)
-            kind: Any = int if value.is_Integer else float if value.is_number else bool
+            kind: type = int if value.is_Integer else float if value.is_number else bool
             self._numbers[size] = kind(value)
         return self._numbers[size]
 

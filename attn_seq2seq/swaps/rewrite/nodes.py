@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.fx import Node
+from torch.fx.node import Argument
 from torch.nn import functional
 
 from . import compat
@@ -129,7 +130,7 @@ def make_out_of_place(node: Node, target: Node) -> bool:
     return True
 
 
-def respell(node: Node, shape: tuple[Any, ...]) -> None:
+def respell(node: Node, shape: tuple[Argument, ...]) -> None:
     """Turn `x.T` into a call that the matcher knows, and `x.view_as(y)` into one that does not read `y`."""
     name = node.args[1] if node.target is getattr else name_of(node)
     if name in ("T", "numpy_T", "mT"):

@@ -3,7 +3,7 @@
 import math
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, overload
 
 import torch
 from torch import Tensor, fx
@@ -56,7 +56,7 @@ class Planner:
     def arguments_of(self, node: Node, variable_of: Callable[[Node], Variable] | None = None) -> Any:
         """Return the node's (args, kwargs), with numbers for its sizes and variables for its inputs."""
 
-        def convert(value: Any) -> Any:
+        def convert(value: object) -> Any:
             if isinstance(value, Node):
                 return self.values[value] if variable_of is None else variable_of(value)
             return self.modes if value is MODE_STACK else value
@@ -94,7 +94,11 @@ class Planner:
 
     # Steady tensors.
 
-    def _leaf(self, leaf: Leaf | None, reader: Node) -> Any:
+    @overload
+    def _leaf(self, leaf: Leaf, reader: Node) -> Variable: ...
+    @overload
+    def _leaf(self, leaf: None, reader: Node) -> None: ...
+    def _leaf(self, leaf: Leaf | None, reader: Node) -> Variable | None:
         if leaf is None:
             return None
         return self._shared(leaf.node) if self.matches.is_steady(leaf, reader) else self.values[leaf.node]

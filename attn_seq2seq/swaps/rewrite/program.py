@@ -10,6 +10,7 @@ import sympy
 import torch
 from torch import Tensor, fx, nn
 from torch.fx import Node
+from torch.fx.node import Argument
 
 from ...ops.compat import tensors_in
 from . import compat, nodes
@@ -77,7 +78,7 @@ class Program:
                 if _symbols_in(parts) <= self._symbols:
                     self._replace(node, parts if isinstance(value, torch.Size) else parts[0])
 
-    def _replace(self, node: Node, value: Any) -> None:
+    def _replace(self, node: Node, value: Argument) -> None:
         for user in list(node.users):
             user.args, user.kwargs = fx.map_arg((user.args, user.kwargs), lambda own: value if own is node else own)
         if node.op != "placeholder":

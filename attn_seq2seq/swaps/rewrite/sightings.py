@@ -19,7 +19,7 @@ class Sighting:
     def __init__(self, tensor: Tensor, is_steady: bool) -> None:
         self.is_steady = is_steady  # a new tensor is expected to be, if the one before it was repeated
         self.is_repeated = False
-        self.hooks: list[dict[int, Any]] = []  # of each view that it stands for
+        self.hooks: list[dict[int, object]] = []  # of each view that it stands for
         self._address = tensor.data_ptr()
         self._storage = weakref.ref(tensor.untyped_storage())
         self._marks = _marks(tensor)
@@ -82,13 +82,13 @@ class Sightings:
         return tuple(steady)
 
 
-def hooks_of(tensor: Tensor) -> dict[int, Any]:
+def hooks_of(tensor: Tensor) -> dict[int, object]:
     """Return the tensor's gradient hooks. The dictionary also gets those added later, and outlives the tensor."""
     with tensor.register_hook(print) as handle:
         return handle.hooks_dict_ref()  # type: ignore[no-any-return]
 
 
-def check_hooks(views: Sequence[Sequence[dict[int, Any]]], name: str) -> None:
+def check_hooks(views: Sequence[Sequence[dict[int, object]]], name: str) -> None:
     """Raise if a hook was added too late to a view whose gradient went to an earlier one."""
     if any(len(hooks) > 1 and any(hooks) for hooks in views):
         raise RuntimeError(

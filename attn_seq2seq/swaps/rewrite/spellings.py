@@ -62,7 +62,7 @@ def _add_axes(result: Result, input: Operand, index: object) -> Form | Contracti
 
 
 @spelling_of("permute", "transpose", "swapaxes", "movedim", "t", pass_function=True)
-def _permute(function: Any, result: Result, input: Operand, *args: object, **kwargs: object) -> Form:
+def _permute(function: Callable[..., Tensor], result: Result, input: Operand, *args: object, **kwargs: object) -> Form:
     numbered = torch.empty(tuple(range(input.rank)), device="meta")  # each axis has its number as its size
     order = tuple(function(numbered, *args, **kwargs).shape)
     require(not input.form.is_concatenation or order[-1] == input.rank - 1)
@@ -84,9 +84,10 @@ def _repeat_one(result: Result, input: Operand, repeats: object, dim: object) ->
 # Elementwise.
 
 
-def _broadcast(result: Result, input: Any, other: Any) -> tuple[Form, Form]:
+def _broadcast(result: Result, input: object, other: object) -> tuple[Form, Form]:
     """Broadcast both operands' forms to the result. Two leaves match only if one is broadcast along the other."""
-    require(isinstance(input, Operand) and isinstance(other, Operand) and input.rank and other.rank)
+    if not (isinstance(input, Operand) and isinstance(other, Operand) and input.rank and other.rank):
+        raise layouts.NoMatchError
     small, large = sorted((math.prod(input.shape), math.prod(other.shape)))
     require(not (input.is_leaf and other.is_leaf) or 1 < small < large)
     require(not (input.form.is_concatenation or other.form.is_concatenation))
@@ -113,7 +114,7 @@ def _multiply(result: Result, input: object, other: object) -> Form:
 
 
 @spelling_of("tanh", "relu", pass_function=True)
-def _activate(function: Any, _: Result, input: Operand, inplace: bool = False) -> Form:
+def _activate(function: Callable[..., Tensor], _: Result, input: Operand, inplace: bool = False) -> Form:
     require(input.form.is_sum and len(input.form.terms) > 1 and not inplace)
     return input.form._replace(activation=function.__name__)
 
@@ -129,7 +130,7 @@ def _concatenate(result: Result, tensors: Sequence[Operand], dim: int = 0) -> Fo
 
 
 @spelling_of("sum")
-def _sum(result: Result, input: Operand, dim: Any, keepdim: bool = False) -> Contraction:
+def _sum(result: Result, input: Operand, dim: int | Sequence[int], keepdim: bool = False) -> Contraction:
     dims = dim if isinstance(dim, (tuple, list)) else (dim,)
     require(input.form.factor and all(type(axis) is int for axis in dims))
     return Contraction(input.form, frozenset(axis % input.rank for axis in dims), result, is_matmul=False)
