@@ -220,6 +220,6 @@ class WholeGraph:
         pool.stream.rehearse(run)
         self._graph, self._results = pool.capture(run)
 
-    def __call__(self) -> Any:
+    def __call__(self) -> object:
         self._graph.replay()
         return self._results

@@ -53,7 +53,7 @@ class _CarriedLoop(Generic[Carry, Output]):
         return _fill(step.gives, results)  # type: ignore[no-any-return]
 
 
-def _skeleton(tree: object) -> Any:
+def _skeleton(tree: object) -> object:
     return map_tensors(lambda _: _PLACEHOLDER, tree)
 
 

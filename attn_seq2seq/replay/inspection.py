@@ -74,7 +74,7 @@ class Inspector(compat.DispatchMode):
     """Raises `UnreplayableError` in place of an op that a graph cannot replay, so a refused step has had no effect."""
 
     def __init__(
-        self, device: torch.device, run: Callable[[OpCall], Any] = OpCall.run, constants: Iterable[Tensor] = ()
+        self, device: torch.device, run: Callable[[OpCall], object] = OpCall.run, constants: Iterable[Tensor] = ()
     ) -> None:
         """Inspect one pass of a step. For a backward pass, `constants` are those of its forward pass."""
         super().__init__()  # type: ignore[no-untyped-call]
@@ -85,7 +85,7 @@ class Inspector(compat.DispatchMode):
 
     def __torch_dispatch__(
         self, func: Operator, types: object, args: Sequence[object] = (), kwargs: Mapping[str, object] | None = None
-    ) -> Any:
+    ) -> object:
         call = OpCall(func, args, kwargs or {})
         if call.name == "lift_fresh" and call.tensors[0].dim() == 0 and call.tensors[0].device != self._device:
             self.findings.constants.append(call.tensors[0])

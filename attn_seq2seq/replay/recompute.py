@@ -56,7 +56,7 @@ class _InputsFromStash(torch.autograd.Function):
         return tuple(inputs)
 
     @staticmethod
-    def backward(ctx: Any, *grads: Any) -> tuple[Tensor, None]:
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None]:
         parts = [grad.reshape(-1).to(ctx.like.dtype) for grad, needs in zip(grads, ctx.needs, strict=True) if needs]
         return torch.cat([*parts, ctx.like.new_zeros(ctx.size - sum(map(len, parts)))]), None
 

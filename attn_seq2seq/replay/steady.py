@@ -42,7 +42,7 @@ class SteadyTensors:
         """True if all of these tensors are steady."""
         return all(tensor is None or storage_address(tensor) in self._origins for tensor in tensors)
 
-    def run_or_hoist(self, call: OpCall) -> Any:
+    def run_or_hoist(self, call: OpCall) -> object:
         for tensor in call.edited:
             number = self._origins.pop(storage_address(tensor), None)
             if number is not None:

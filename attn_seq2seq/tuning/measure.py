@@ -70,6 +70,7 @@ def _peak_on_the_cpu(work: Callable[[], object]) -> int:
     with _standard_error_muted(), profile:
         work()
     assert profile.kineto_results is not None
+    # The stubs lack an event's `nbytes`.
     changes: list[Any] = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
     changes.sort(key=lambda event: event.start_ns())
     return max(itertools.accumulate((event.nbytes() for event in changes), initial=0))

@@ -8,7 +8,7 @@ import collections
 import contextlib
 import functools
 from collections.abc import Callable, Collection, Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -122,7 +122,7 @@ def _is_dense(tensor: Tensor) -> bool:
 
 
 @contextlib.contextmanager
-def wrapped(module: nn.Module, name: str, wrapper: Callable[..., Any]) -> Iterator[None]:
+def wrapped(module: nn.Module, name: str, wrapper: Callable[..., object]) -> Iterator[None]:
     """Within the block, the module's method is `wrapper(method, *args, **kwargs)`, set on the instance."""
     attributes = vars(module)
     own = attributes.get(name)

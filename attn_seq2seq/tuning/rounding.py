@@ -67,7 +67,7 @@ class _Widener:
         return method(*self(args), **self(kwargs))
 
     @staticmethod
-    def _if_changed(old: Any, new: Any) -> Any:
+    def _if_changed(old: Any, new: Any) -> object:
         """Return the old container if nothing in it was widened, since the callee may add to it."""
         pairs = zip(old.values(), new.values(), strict=True) if type(old) is dict else zip(old, new, strict=True)
         return old if all(before is after for before, after in pairs) else new

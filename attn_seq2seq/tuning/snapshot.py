@@ -20,12 +20,14 @@ from typing import Any, TypeVar
 
 import numpy
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from .saved_tensors import SavedTensor
 
 State = TypeVar("State")
-Container = dict[Any, Any] | list[Any] | set[Any] | collections.deque[Any]
+Container = dict[Any, object] | list[object] | set[object] | collections.deque[object]
+Slot = types.MemberDescriptorType
 Parts = Iterator[tuple[str, object]]  # each with its path from the model
 
 # Neither is measured. They keep a data set that a helper object holds from being copied, and compared at each run.
@@ -168,7 +170,7 @@ class Snapshot:
     def _save_state(self, read: Callable[[], State], write: Callable[[State], object]) -> None:
         self._writers.append(functools.partial(write, read()))
 
-    def _write_slots(self, value: object, slots: list[Any], saved: dict[Any, object]) -> None:
+    def _write_slots(self, value: object, slots: list[Slot], saved: dict[Slot, object]) -> None:
         for slot, part in zip(saved, self._with_new_views(list(saved.values())), strict=True):
             slot.__set__(value, part)
         for slot in _read_slots(value, slots).keys() - saved.keys():
@@ -216,12 +218,12 @@ def _is_plain_object(value: object) -> bool:
     return bool(kinds) and owners.isdisjoint(_LIBRARIES_LEFT_ALONE)
 
 
-def _slots_of(value: object) -> list[Any]:
+def _slots_of(value: object) -> list[Slot]:
     kinds = [kind for kind in type(value).__mro__ if "__slots__" in vars(kind)]
-    return [slot for kind in kinds for slot in vars(kind).values() if isinstance(slot, types.MemberDescriptorType)]
+    return [slot for kind in kinds for slot in vars(kind).values() if isinstance(slot, Slot)]
 
 
-def _read_slots(value: object, slots: list[Any]) -> dict[Any, object]:
+def _read_slots(value: object, slots: list[Slot]) -> dict[Slot, object]:
     found = {}
     for slot in slots:
         with contextlib.suppress(AttributeError):  # it is not set
@@ -229,7 +231,7 @@ def _read_slots(value: object, slots: list[Any]) -> dict[Any, object]:
     return found
 
 
-def _write_array(target: numpy.ndarray[Any, Any], saved: numpy.ndarray[Any, Any]) -> None:
+def _write_array(target: NDArray[numpy.generic], saved: NDArray[numpy.generic]) -> None:
     if target.flags.writeable and target.tobytes() != saved.tobytes():
         numpy.copyto(target, saved)
 

@@ -3,7 +3,7 @@
 import collections
 import contextlib
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn
 
 import torch
@@ -59,7 +59,13 @@ class Watch(TorchFunctionMode):
         for grad in self._grads.values():
             grad.put_back()
 
-    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self,
+        func: Callable[..., object],
+        types: object,
+        args: Sequence[Any] = (),
+        kwargs: dict[str, object] | None = None,
+    ) -> object:
         if func in (Tensor.backward, torch.autograd.backward):
             self._refuse(_CALLS_BACKWARD)
         if func in _GRAD_ACCESS and args[0].is_leaf and id(args[0]) not in self._grads:
@@ -69,7 +75,7 @@ class Watch(TorchFunctionMode):
             self.steady_reads.note(func, (args, kwargs), result)
         return result
 
-    def _count(self, module: nn.Module, _inputs: Any, outputs: Any) -> None:
+    def _count(self, module: nn.Module, _inputs: object, outputs: object) -> None:
         name = self._names.get(id(module))
         if name is None:
             return
