@@ -97,6 +97,13 @@ def test_autocast_keeps_the_dtypes(name):
     assert_all_is_found(name, style, fast)
 
 
+def allocations(events):
+    """Their sizes, but for a convolution's own: with AVX-512, oneDNN pads its few channels to the keys' width."""
+    spans = [(event.start_ns(), event.end_ns()) for event in events if event.name().startswith("aten::convolution")]
+    made = [event for event in events if event.name() == "[memory]"]
+    return [event.nbytes() for event in made if not any(start <= event.start_ns() <= end for start, end in spans)]
+
+
 def large_writes(name, steps, mode):
     """After a warm-up, for the untouched and the accelerated model: the tensors that are as large as the source."""
 
@@ -111,7 +118,7 @@ def large_writes(name, steps, mode):
     with mode():
         for model in models:
             run(model), run(model)
-            sizes = [event.nbytes() for event in profiled(functools.partial(run, model)) if event.name() == "[memory]"]
+            sizes = allocations(profiled(functools.partial(run, model)))
             counts.append(sum(size >= 2 * 1009 * 16 * 4 and (HAS_GPU or size % 1009 == 0) for size in sizes))
     return counts
 
