@@ -2,18 +2,22 @@
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator
-from types import CodeType
+from types import CodeType, FunctionType, SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor, _dynamo, fx
+from torch._C._dynamo.guards import DictGuardManager, GuardManager
 from torch._decomp import decompositions
+from torch._dynamo.guards import GuardManagerWrapper
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._guards import TracingContext
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch.distributions import Distribution
 from torch.fx.experimental import _config as shape_settings
 
+Guards = GuardManagerWrapper
+GuardNode = GuardManager
 set_grad_enabled = torch._C._set_grad_enabled
 enter_autocast: Callable[..., object] = torch.amp.autocast_mode._enter_autocast
 exit_autocast = torch.amp.autocast_mode._exit_autocast
@@ -24,7 +28,11 @@ weight_norm = torch._weight_norm
 NO_MESSAGE = "assertion error"  # what Dynamo gives an `assert` that has none
 PYTHON_WRAPPERS = ("torch._dynamo", "torch._numpy")  # modules whose functions do not declare what they edit
 
-_set_callback = torch._C._dynamo.eval_frame.set_eval_frame
+_cache_entries = torch._C._dynamo.eval_frame._debug_get_cache_entry_list
+_UTILS = "__import_torch_dot__dynamo_dot_utils"
+# Dynamo's own versions switch it off and on again, for each size that a graph takes.
+_READERS = {"call_size": Tensor.size, "call_stride": Tensor.stride, "call_storage_offset": Tensor.storage_offset}
+_plain_utils = SimpleNamespace(**{**vars(_dynamo.utils), **_READERS})
 _SETTINGS = {
     "skip_nnmodule_hook_guards": False,  # or a hook that is added later is ignored
     "allow_rnn": True,
@@ -49,15 +57,6 @@ def _fused_gru_cell(from_input: Tensor, from_state: Tensor, state: Tensor, *_: o
 
 if not torch._C._dispatch_has_kernel_for_dispatch_key("aten::_thnn_fused_gru_cell", "Meta"):
     torch.library.register_fake("aten::_thnn_fused_gru_cell", _fused_gru_cell)
-
-
-def run_traced(entry: Callable[..., Any], *arguments: object) -> Any:
-    """Call the entry with a trace that fits, or as plain Python. It is `torch._dynamo.run`, at a tenth of the cost."""
-    before = _set_callback(False)
-    try:
-        return entry(*arguments)
-    finally:
-        _set_callback(before)
 
 
 @contextlib.contextmanager
@@ -96,6 +95,41 @@ def _guards_that_can_hold(guards: Iterable[Any]) -> list[bool]:
     return [
         not (own.guard_type == "TENSOR_MATCH" and "from_numpy" in own.name and not own.value.ndim) for own in guards
     ]
+
+
+def cached_for(entry: FunctionType) -> dict[Any, CodeType]:
+    """Map the guards of each trace that Dynamo still has for this function to the trace's bytecode."""
+    return {cached.guard_manager: cached.code for cached in _cache_entries(entry.__code__)}
+
+
+def globals_for(entry: FunctionType) -> dict[str, Any]:
+    """Return the globals with which a trace's bytecode runs outside Dynamo."""
+    return {**entry.__globals__, _UTILS: _plain_utils}
+
+
+def graph_name_in(bytecode: CodeType) -> str:
+    (name,) = [name for name in bytecode.co_names if name.startswith("__compiled_fn")]
+    return name
+
+
+def draws_before_the_graph(bytecode: CodeType) -> bool:
+    """True if the step calls Python's `random`, which the bytecode does first of all."""
+    return any(name.startswith("__gen_rand_values") for name in bytecode.co_names)
+
+
+def children_of(node: GuardNode) -> list[GuardNode]:
+    items = node.get_key_value_managers().values() if isinstance(node, DictGuardManager) else ()
+    return [*node.get_child_managers(), *[part for item in items for part in item if part is not None]]
+
+
+def has_guards(node: GuardNode) -> bool:
+    return bool(node.get_leaf_guards()) or isinstance(node, DictGuardManager)  # which compares a type and a length
+
+
+def alias_guards_of(node: GuardNode) -> set[str]:
+    """Return the text of each guard that says that this node's value is another's too."""
+    guards = [guard for guard in node.get_leaf_guards() if type(guard).__name__ == "OBJECT_ALIASING"]
+    return {guard.verbose_code_parts()[0] for guard in guards}
 
 
 def unmark(tensors: Iterable[Tensor]) -> None:

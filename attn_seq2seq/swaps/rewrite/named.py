@@ -20,8 +20,8 @@ from .refusals import LongLoopError, RefusalError, state_obstacle
 
 if TYPE_CHECKING:
     from .plans import Plan
-    from .program import Program
     from .running import StepRunner
+    from .trace import Trace
     from .tracer import Traces
 
 FIRST_CALL = "it was the first call, which may set things up"
@@ -112,10 +112,10 @@ class NamedStep(Swap):
         attempts.has_just_missed = result is MISS
         return result
 
-    def _run_graph(self, program: "Program", inputs: Sequence[Any]) -> Any:
+    def _run_graph(self, trace: "Trace", inputs: Sequence[Any]) -> Any:
         assert self._runner is not None
         self._traced_calls += 1
-        route, results = self._runner.run(program, inputs)
+        route, results = self._runner.run(trace.program, inputs)
         self.findings.note(route.plan, needs_attention=not self._cuda_graph)
         if self.on_traced_call is not None:
             self.on_traced_call(route.plan, route.why_not_replayed)

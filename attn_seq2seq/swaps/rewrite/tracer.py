@@ -24,15 +24,16 @@ from .nodes import line_of, reads_of
 from .program import Program
 from .refusals import LongLoopError, RefusalError, check_code, users_line
 from .spellings import SPELLINGS
+from .trace import Frame, Trace
 
 MOST_STEPS = 64  # of a loop within one trace. Each takes Dynamo about a fifth of a second, on a Zen 3.
 _READS_IN_ONE_STEP = 4  # of a tensor that only one step has, at most
-Runner = Callable[[Program, Sequence[Any]], Any]
+Runner = Callable[[Trace, Sequence[Any]], Any]
 _tracing = threading.RLock()  # filters of warnings, and some of torch's settings, belong to the whole process
 
 
 class _CallOnThisThread(threading.local):
-    runner: Any = None
+    runner: Runner | None = None
     traces: "Traces"  # this and the rest serve while a call is traced
     set_aside: ListsByName
     refusal: RefusalError | None = None
@@ -42,7 +43,7 @@ _current = _CallOnThisThread()
 
 
 class _TracedError(Exception):
-    """Stops the call that was traced before it has any effect."""
+    """Stops the call that was traced before it has any effect. Its argument is the `Program`."""
 
 
 def _entry(function: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any) -> Any:
@@ -71,20 +72,31 @@ class Traces:
         self._entry = FunctionType(_entry.__code__.replace(), names)
         self._methods: tuple[tuple[Any, ...], ...] = (), (), ()  # that were traced: classes, names and functions
         self._lists = AppendedLists()
+        self._known: list[tuple[Trace, Callable[..., Any]]] = []  # with their functions; the last to fit comes first
 
     def call(self, runner: Runner, function: Any, module: nn.Module, args: Any, kwargs: Any) -> Any:
         """The method's result, with `runner` in place of the graph; or `MISS`."""
         kinds, names, methods = self._methods
         if tuple(map(getattr, kinds, names, itertools.repeat(None))) != methods:  # Dynamo would not notice
             self._start_again()
-        _current.runner = runner
-        try:
-            if not self._lists.names:
-                return compat.run_traced(self._entry, function, module, args, kwargs)
-            with self._lists.set_aside(module):
-                return compat.run_traced(self._entry, function, module, args, kwargs)
-        finally:
-            _current.runner = None
+        frame = {"function": function, "module": module, "args": args, "kwargs": kwargs}
+        if not self._lists.names:
+            return self._run(runner, frame)
+        with self._lists.set_aside(module):
+            return self._run(runner, frame)
+
+    def _run(self, runner: Runner, frame: Frame) -> Any:
+        known = self._known
+        for at, (trace, function) in enumerate(known):
+            if trace.fits(frame) and trace.guards() in compat.cached_for(self._entry):
+                if at:
+                    self._known = [known[at], *known[:at], *known[at + 1 :]]
+                _current.runner = runner
+                try:
+                    return function(**frame)
+                finally:
+                    _current.runner = None
+        return MISS
 
     @property
     def last_change(self) -> str:
@@ -102,28 +114,39 @@ class Traces:
                 return outcome
 
     def _trace(self, function: Any, module: nn.Module, args: Any, kwargs: Any) -> Program | RefusalError:
-        programs: list[Program] = []
         with (
             _tracing,
             _quiet(),
             compat.tracing_settings(),
             self._lists.set_aside(module) as _current.set_aside,
         ):
-            _current.runner, _current.traces, _current.refusal = functools.partial(_stop, programs), self, None
+            _current.traces, _current.refusal = self, None
             random_state = random.getstate()
             try:
                 compat.compile_whole(self._entry, _backend)(function, module, args, kwargs)
-            except _TracedError:
-                return programs[0]
+            except _TracedError as traced:
+                program: Program = traced.args[0]
+                self._keep(program, {"function": function, "module": module, "args": args, "kwargs": kwargs})
+                return program
             except Exception as error:
                 message, frames = compat.failure_in(error)
                 line = users_line([(frame.filename, frame.lineno) for frame in frames])
                 return _current.refusal or RefusalError(f'it cannot be traced whole: Dynamo says "{message}"{line}')
             finally:
-                _current.runner, _current.refusal, _current.set_aside = None, None, []
+                _current.refusal, _current.set_aside = None, []
                 random.setstate(random_state)
                 compat.unmark([*module.parameters(), *module.buffers()])
         return RefusalError("Dynamo skips it")
+
+    def _keep(self, program: Program, frame: Frame) -> None:
+        """Take the trace that Dynamo has just made for this frame from its cache."""
+        cached = compat.cached_for(self._entry)
+        known = [(trace, function) for trace, function in self._known if cached.pop(trace.guards(), None)]
+        for guards, bytecode in cached.items():
+            if guards.check(frame):
+                trace = Trace(program, self._entry, guards, bytecode)
+                known.insert(0, (trace, trace.calling(functools.partial(_run_graph, trace))))
+        self._known = known
 
     def note_what_was_traced(self, code: Sequence[CodeType], objects: Sequence[object]) -> None:
         names = {name for each in code for name in each.co_names} | {"forward"}
@@ -142,11 +165,6 @@ def traces_of(kind: type, name: str) -> Traces:
     return Traces()
 
 
-def _stop(programs: list[Program], program: Program, _: object) -> None:
-    programs.append(program)
-    raise _TracedError
-
-
 def _backend(module: fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
     try:
         code, objects = compat.traced_code(), compat.traced_objects()
@@ -156,7 +174,16 @@ def _backend(module: fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
     except RefusalError as refusal:
         _current.refusal = type(refusal)(*refusal.args)  # without the traceback, which holds the batch
         raise
-    return lambda *arguments: _current.runner(program, arguments)
+
+    def stop(*_: object) -> None:
+        raise _TracedError(program)
+
+    return stop
+
+
+def _run_graph(trace: Trace, *inputs: object) -> Any:
+    assert _current.runner is not None
+    return _current.runner(trace, inputs)
 
 
 @constant_in_a_graph
