@@ -136,6 +136,18 @@ def any_mode_is_on() -> bool:
     )
 
 
+def tracer_readers() -> list[Callable[[], object]]:
+    """Return functions that give what `any_mode_is_on` looks at outside a compiler, and the saved-tensor hooks."""
+    return [
+        transforms_are_active,
+        functools.partial(getattr, _forward_ad, "_current_level"),
+        _is_jit_tracing,
+        count_dispatch_modes,
+        count_function_modes,
+        functools.partial(_saved_tensor_hooks, False),
+    ]
+
+
 def has_fake_or_proxy_mode() -> bool:
     return _dispatch_mode(_FAKE) is not None or _dispatch_mode(_PROXY) is not None
 
@@ -187,6 +199,11 @@ def has_a_compiler_stance() -> bool:
     """Whether `torch.compiler.set_stance` is in force. It does not import Dynamo."""
     stance = getattr(sys.modules.get("torch._dynamo.eval_frame"), "_stance", None)
     return stance is not None and (stance.stance != "default" or stance.backend is not None)
+
+
+def stance_reader() -> Callable[[], object]:
+    """Return a function that gives the compiler's stance. Dynamo must have been imported."""
+    return functools.partial(getattr, sys.modules["torch._dynamo.eval_frame"], "_stance", None)
 
 
 def never_compiled_alone(function: Function) -> Function:
@@ -258,8 +275,7 @@ def flat_weights(layers: nn.RNNBase) -> Sequence[Any]:
     return layers._flat_weights
 
 
-def has_global_hooks() -> bool:
-    return any(map(len, _GLOBAL_HOOKS))
+has_global_hooks: Callable[[], bool] = functools.partial(any, _GLOBAL_HOOKS)
 
 
 def has_hooks(layer: nn.Module) -> bool:

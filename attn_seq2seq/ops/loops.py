@@ -8,6 +8,7 @@ one from the tensors that its calls bring. Those are kept here, by thread, so th
 """
 
 import functools
+import operator
 import threading
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Sequence
@@ -17,7 +18,7 @@ import torch
 from torch import Tensor
 
 from . import compat, gate
-from .modes import autocast_dtype, autocast_region, current_modes, device_type_of, in_backward
+from .modes import Reader, autocast_dtype, autocast_region, current_modes, device_type_of, in_backward
 
 Work = TypeVar("Work")
 
@@ -215,6 +216,11 @@ def kept_at(keeper: object, site: Hashable, like: Tensor) -> Any:
     """Return what `keep_at` stored on this thread, or None if its loop has ended or the modes have changed."""
     entry = _over_batches.get((id(keeper), site, threading.get_ident()))
     return entry[1] if entry is not None and entry[0].modes == current_modes(like) else None
+
+
+def reader_of(keeper: object, site: Hashable) -> Reader:
+    """Return a function that says whether this thread keeps anything at the site."""
+    return functools.partial(operator.contains, _over_batches, (id(keeper), site, threading.get_ident()))
 
 
 def keep_at(

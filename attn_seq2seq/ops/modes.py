@@ -1,6 +1,8 @@
 """Working under autocast, in a backward pass, or while a CUDA graph is captured."""
 
 import contextlib
+import functools
+import operator
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -11,6 +13,7 @@ from torch import Tensor
 
 from . import compat, gate
 
+Reader = Callable[[], object]  # gives one piece of state, and is written in C where that can be had
 CAST_BY_AUTOCAST = {torch.float32, torch.float16, torch.bfloat16}
 _CPU = torch.device("cpu")  # comparing with it is quicker than reading a device's type
 _NO_CHANGE = contextlib.nullcontext()
@@ -79,6 +82,26 @@ def current_modes(like: Tensor) -> tuple[object, ...]:
     is_on_a_gpu = like.is_cuda and torch.cuda.is_available()
     stream = compat.current_stream(like.get_device()) if is_on_a_gpu else None
     return autocast, torch.is_grad_enabled(), torch.is_inference_mode_enabled(), stream, is_capturing(like.device)
+
+
+def mode_readers(like: Tensor) -> list[Reader]:
+    """Return readers of all that `current_modes` looks at, but for autocast."""
+    readers: list[Reader] = [torch.is_grad_enabled, torch.is_inference_mode_enabled]
+    readers.append(functools.partial(getattr, _this_thread, "is_recording"))
+    if like.is_cuda and torch.cuda.is_available():
+        readers += [functools.partial(compat.current_stream, like.get_device()), torch.cuda.is_current_stream_capturing]
+    return readers
+
+
+class Readings:
+    """`Readings` keeps what some readers gave, for a step that has no time to work out what that means."""
+
+    def __init__(self, readers: Sequence[Reader]) -> None:
+        self._readers = readers
+        self._values = list(map(operator.call, readers))
+
+    def holds(self) -> bool:
+        return list(map(operator.call, self._readers)) == self._values
 
 
 def can_read(tensor: Tensor) -> bool:

@@ -1,5 +1,6 @@
 """Copying tensors into and out of static buffers, with one launch for each batch."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Protocol
 
@@ -69,8 +70,7 @@ class CopyOut:
             if not self._buffers:
                 return ()
             self._allocate = compat.allocator(self._buffers[0].device)
-        allocate = self._allocate
-        tensors = (*[allocate(shape, strides, dtype) for shape, strides, dtype in self._layouts], *targets)
+        tensors = (*itertools.starmap(self._allocate, self._layouts), *targets)
         if self._plan is None:
             self._plan = plan_copy(self._buffers, tensors)
         self._plan.run(self._buffers, tensors)

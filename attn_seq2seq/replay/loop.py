@@ -1,5 +1,6 @@
 """One loop's steps: each finds its graph, or runs without one."""
 
+import functools
 from collections.abc import Hashable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -9,7 +10,7 @@ from torch import Tensor
 from ..ops import backends, compat, gate
 from ..ops.deferred import Slots
 from ..ops.loops import Loop
-from ..ops.modes import autocast_dtype, current_modes, in_backward
+from ..ops.modes import Reader, autocast_dtype, current_modes, in_backward, mode_readers
 from . import checking
 from .buffers import TensorLayout
 from .capture import device_obstacle
@@ -76,6 +77,21 @@ class ReplayLoop:
         if route is None:
             return self._first_step(loop, layouts, varying)
         self._last = route
+        return self._replay(route, varying)
+
+    def readers(self) -> list[Reader]:
+        """Return readers of what could end the replays, but for autocast, tracers and saved-tensor hooks."""
+        assert self._tensors is not None
+        ends = [(self._loop, "ended"), (self._tensors.workspace, "is_closed")]
+        readers: list[Reader] = [functools.partial(getattr, *end) for end in ends]
+        readers += [self._log.refusals.__len__, torch.is_anomaly_enabled, compat.backward_pass_number]
+        return [*readers, *mode_readers(self._like)]
+
+    def repeat(self, varying: Sequence[Tensor]) -> tuple[Tensor, ...]:
+        """Run a step, for a caller that knows that nothing which could end the replays has changed since the last."""
+        route = self._last
+        if route is None or not route.checked.covers(varying):
+            return self(*varying)
         return self._replay(route, varying)
 
     def _run_plainly(self, varying: Sequence[Tensor]) -> tuple[Tensor, ...]:

@@ -1,5 +1,6 @@
-"""The accelerated model's own `forward`, whose end is the plainest sign that a loop has ended."""
+"""Watch the accelerated model's own `forward`, whose end is the plainest sign that a loop has ended."""
 
+import functools
 import threading
 from typing import Any, Protocol
 
@@ -12,9 +13,11 @@ class Looping(Protocol):
 
 class _OpenBoundary(threading.local):
     calls: dict[Looping, int] | None = None  # of each step, within the outermost
+    number = 0  # of the outermost calls so far
 
 
 _open = _OpenBoundary()
+count_forwards = functools.partial(getattr, _open, "number")
 
 
 class LoopBoundary(Swap):
@@ -23,10 +26,11 @@ class LoopBoundary(Swap):
 
 
 def call_bounded(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """A step that this calls only once has its loop outside, so that goes on."""
+    """Call the function, and end the loop of each step that it called twice or more. Other loops lie outside it."""
     if _open.calls is not None:
         return function(*args, **kwargs)
     calls = _open.calls = {}
+    _open.number += 1
     has_failed = True
     try:
         result = function(*args, **kwargs)
@@ -40,9 +44,14 @@ def call_bounded(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -
 
 
 def note_call(step: Looping) -> bool:
-    """Whether the step's loop will end with the model's `forward`."""
+    """Count a call, and return True if the step's loop will end with the model's `forward`."""
     calls = _open.calls
     if calls is None:
         return False
     calls[step] = calls.get(step, 0) + 1
     return calls[step] > 1
+
+
+def must_count(step: Looping) -> bool:
+    """Return True if one more call of the step would change what the end of this `forward` does."""
+    return _open.calls is not None and _open.calls.get(step, 0) < 2

@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, _dynamo, fx
-from torch._C._dynamo.guards import DictGuardManager, GuardManager
 from torch._decomp import decompositions
 from torch._dynamo.guards import GuardManagerWrapper
 from torch._dynamo.symbolic_convert import InstructionTranslator
@@ -17,7 +16,6 @@ from torch.distributions import Distribution
 from torch.fx.experimental import _config as shape_settings
 
 Guards = GuardManagerWrapper
-GuardNode = GuardManager
 set_grad_enabled = torch._C._set_grad_enabled
 enter_autocast: Callable[..., object] = torch.amp.autocast_mode._enter_autocast
 exit_autocast = torch.amp.autocast_mode._exit_autocast
@@ -99,7 +97,7 @@ def _guards_that_can_hold(guards: Iterable[Any]) -> list[bool]:
 
 def cached_for(entry: FunctionType) -> dict[Any, CodeType]:
     """Map the guards of each trace that Dynamo still has for this function to the trace's bytecode."""
-    return {cached.guard_manager: cached.code for cached in _cache_entries(entry.__code__)}
+    return {cached.guard_manager: cached.code for cached in _cache_entries(entry.__code__) if cached.code}
 
 
 def globals_for(entry: FunctionType) -> dict[str, Any]:
@@ -115,21 +113,6 @@ def graph_name_in(bytecode: CodeType) -> str:
 def draws_before_the_graph(bytecode: CodeType) -> bool:
     """True if the step calls Python's `random`, which the bytecode does first of all."""
     return any(name.startswith("__gen_rand_values") for name in bytecode.co_names)
-
-
-def children_of(node: GuardNode) -> list[GuardNode]:
-    items = node.get_key_value_managers().values() if isinstance(node, DictGuardManager) else ()
-    return [*node.get_child_managers(), *[part for item in items for part in item if part is not None]]
-
-
-def has_guards(node: GuardNode) -> bool:
-    return bool(node.get_leaf_guards()) or isinstance(node, DictGuardManager)  # which compares a type and a length
-
-
-def alias_guards_of(node: GuardNode) -> set[str]:
-    """Return the text of each guard that says that this node's value is another's too."""
-    guards = [guard for guard in node.get_leaf_guards() if type(guard).__name__ == "OBJECT_ALIASING"]
-    return {guard.verbose_code_parts()[0] for guard in guards}
 
 
 def unmark(tensors: Iterable[Tensor]) -> None:

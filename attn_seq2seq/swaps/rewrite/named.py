@@ -89,6 +89,16 @@ class NamedStep(Swap):
             self.replayer.close()
 
     def run(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        reference = None if self._runner is None else self._runner.history.shortcut
+        shortcut = None if reference is None else reference()
+        if shortcut is not None:
+            result = shortcut.call(getattr(type(module), self.name), module, args, kwargs)
+            if result is not MISS:
+                self._traced_calls += 1
+                if self.on_traced_call is not None:
+                    self.on_traced_call(shortcut.route.plan, shortcut.route.why_not_replayed)
+                return result
+            del shortcut  # so that two loops' work is never alive at once
         reason = state_obstacle()
         if reason is not None:
             return self._run_own_code(reason, module, args, kwargs)
@@ -115,7 +125,7 @@ class NamedStep(Swap):
     def _run_graph(self, trace: "Trace", inputs: Sequence[Any]) -> Any:
         assert self._runner is not None
         self._traced_calls += 1
-        route, results = self._runner.run(trace.program, inputs)
+        route, results = self._runner.run(trace, inputs)
         self.findings.note(route.plan, needs_attention=not self._cuda_graph)
         if self.on_traced_call is not None:
             self.on_traced_call(route.plan, route.why_not_replayed)

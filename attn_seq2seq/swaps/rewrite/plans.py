@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,6 +14,7 @@ from .matching import Matches
 from .nodes import name_of
 from .planning import Planner, PlanOptions
 from .program import Program
+from .refusals import is_patched
 
 
 class Plan:
@@ -53,11 +55,14 @@ class Plan:
         if options.is_replayed:
             used = [at for at, variable in enumerate(given) if variable.name in read and at not in program.sizes]
             self.varying_at = [at for at in used if at not in steady]
+            self.varying_of = _picker(self.varying_at)
             watched |= {program.inputs[at] for at in steady if given[at].name in read_once or _is_copied(matches, at)}
             shared += [given[at] for at in used if at in steady]
             read_once |= {variable.name for variable in shared}
         # In the order of their names, which two traces of one step agree on.
         self.steady_at = sorted([at for at in steady if given[at].name in read_once], key=lambda at: program.names[at])
+        self.steady_of = _picker(self.steady_at)
+        self.numbers_of = _picker([*program.sizes, *program.numbers_at * options.is_replayed])
         self.watched = [number for number, at in enumerate(self.steady_at) if program.inputs[at] in watched]
         self.once = define("once", [planner.loop, *[given[at] for at in self.steady_at]], once, tuple(shared))
         parameters = [*shared, *([given[at] for at in self.varying_at] if options.is_replayed else given)]
@@ -77,12 +82,22 @@ def replay_obstacle(program: Program) -> str | None:
         return "it reshapes a result in place, or a result's shape depends on values"
     if any(name_of(node) in ("item", "tolist") for node in program.nodes):
         return "it waits for the device to learn a value"
+    patched = [node.target for node in program.nodes if node.op == "call_method" and is_patched(str(node.target))]
+    if patched:  # a backward pass may run the step again, when the patch is gone
+        return f"it calls Tensor.{patched[0]}, which is patched"
     if any(node not in program.facts for node in program.inputs if node in program.storage):
         return "it reshapes an input in place"
     roots = [_root_of(program, node) for node in program.nodes[-1].all_input_nodes if node in program.facts]
     if any(root.op != "placeholder" and program.is_an_input(root) for root in roots):
         return "it returns a part of an input"
     return None
+
+
+def _picker(places: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
+    """Return a function in C that gives the items at these places. For one place, `itemgetter` would give no tuple."""
+    if len(places) > 1:
+        return operator.itemgetter(*places)
+    return operator.itemgetter(slice(places[0], places[0] + 1) if places else slice(0))
 
 
 def _is_copied(matches: Matches, at: int) -> bool:

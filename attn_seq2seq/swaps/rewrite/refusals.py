@@ -1,6 +1,7 @@
 """Say why a step must run its own code: the thread's state, or Python whose meaning a trace would change."""
 
 import dis
+import inspect
 import itertools
 import os
 import random
@@ -8,12 +9,13 @@ import sys
 import sysconfig
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from types import CodeType
+from types import CodeType, MethodDescriptorType, WrapperDescriptorType
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from ...ops import compat, gate
+from ...ops.modes import Reader
 
 _NOT_THE_USERS = tuple(f"{folder}{os.sep}" for folder in (*torch.__path__, Path(__file__).parents[1]))
 _CHANGED_BY_A_TRACE = ("is_compiling", "is_dynamo_compiling", "register_hook")
@@ -43,6 +45,11 @@ def state_obstacle() -> str | None:
     return None if sys.gettrace() is None else "a debugger or a coverage tool must see its lines"
 
 
+def state_readers() -> list[Reader]:
+    """Return readers of all that `state_obstacle` looks at."""
+    return [*compat.tracer_readers(), compat.has_global_hooks, compat.stance_reader(), sys.gettrace]
+
+
 def check_code(code: Sequence[CodeType], objects: Sequence[object]) -> None:
     """Raise `RefusalError` if the code that was traced, or an object that it touched, would act otherwise there."""
     if any(isinstance(each, random.Random) for each in objects):
@@ -56,6 +63,14 @@ def check_code(code: Sequence[CodeType], objects: Sequence[object]) -> None:
                 raise RefusalError(f"it has an except clause, which a trace would skip{line}")
             if one.opname.startswith("LOAD") and one.argval in _CHANGED_BY_A_TRACE:
                 raise RefusalError(f"it calls {one.argval}, which a trace would change{line}")
+
+
+def is_patched(name: str) -> bool:
+    """Return True if `Tensor` has a method of this name that is not torch's own."""
+    method = inspect.getattr_static(Tensor, name, None)
+    if inspect.isfunction(method):
+        return _is_the_users(method.__code__.co_filename)
+    return method is not None and not isinstance(method, (MethodDescriptorType, WrapperDescriptorType))
 
 
 def users_code(code: Iterable[CodeType]) -> list[CodeType]:

@@ -15,10 +15,16 @@ from .keeping import LoopWork
 from .plans import Plan
 from .program import Program
 
+_address_of = Tensor.data_ptr
+
+
+class OtherInputsError(Exception):
+    """Stops a call that a route does not serve, before it has any effect."""
+
 
 class StepRoute:
     def __init__(self, plan: Plan, shared: Sequence[Any], obstacle: str | None, loan: Any = None) -> None:
-        """`shared` is what the plan's `once` gave. `obstacle` says why it is not replayed."""
+        """`shared` is what the plan's `once` gave. `obstacle` says why the route is not replayed."""
         self.plan = plan
         self.obstacle = obstacle
         self.replay_loop: ReplayLoop | None = None
@@ -34,28 +40,47 @@ class StepRoute:
         plan = self.plan
         if self.replay_loop is None:
             return plan.each(*self._shared, *inputs)
-        results = self.replay_loop(*[inputs[at] for at in plan.varying_at])
+        results = self.replay_loop(*plan.varying_of(inputs))
         return plan.after(*hoisting.lend(self._loan, *results), *inputs)
+
+    def repeat(self, *inputs: Any) -> Any:
+        """Replay one more step, for a caller that has compared the `readers` of the replayed loop."""
+        plan = self.plan
+        if not self._has_these(inputs) or (plan.program.edited_at and edits_an_alias(plan.program, inputs)):
+            raise OtherInputsError
+        assert self.replay_loop is not None
+        results = self.replay_loop.repeat(plan.varying_of(inputs))
+        if self._loan.graphs:
+            results = hoisting.lend(self._loan, *results)
+        return plan.after(*results, *inputs)
 
     def settle(self, inputs: Sequence[Any], work: LoopWork) -> None:
         """Note a second call in a row that took this route. Later ones need only bring the very same tensors."""
-        plan, program = self.plan, self.plan.program
-        steady = [inputs[at] for at in plan.steady_at]
+        plan = self.plan
+        steady = plan.steady_of(inputs)
         batch = [tensor for tensor in steady if not isinstance(tensor, nn.Parameter)]
-        self._numbers_at = (*program.sizes, *program.numbers_at * (self.replay_loop is not None))
         self._versioned = [not tensor.is_inference() for tensor in steady]
         self._marks = self._marks_of(inputs)
-        self._alive = list(map(weakref.ref, batch))  # or another tensor could have the same id
+        self._dead: list[weakref.ref[Tensor]] = []  # another tensor could get such a one's id
+        self._alive = [weakref.ref(tensor, self._dead.append) for tensor in batch]
         self._checks: list[Callable[[], bool]] = work.checks(steady, plan.watched)
         self.is_settled = bool(batch)  # with none, go on looking for tensors that are steady
 
     def serves(self, program: Program, inputs: Sequence[Any]) -> bool:
-        if not (self.is_settled and program is self.plan.program and self._marks_of(inputs) == self._marks):
-            return False
-        return all([alive() is not None for alive in self._alive]) and all(map(operator.call, self._checks))  # noqa: C419
+        return self.is_settled and program is self.plan.program and self._has_these(inputs)
+
+    def _has_these(self, inputs: Sequence[Any]) -> bool:
+        """Return True if the call has the sizes and the unedited steady tensors that the route was settled on."""
+        return self._marks_of(inputs) == self._marks and not self._dead and all(map(operator.call, self._checks))
 
     def _marks_of(self, inputs: Sequence[Any]) -> list[object]:
         """Describe the call's sizes and steady tensors. Every step asks, so each loop here runs in C."""
-        steady = list(map(inputs.__getitem__, self.plan.steady_at))
+        steady = self.plan.steady_of(inputs)
         versions = map(compat.version_of, itertools.compress(steady, self._versioned))
-        return [*map(inputs.__getitem__, self._numbers_at), *map(id, steady), *map(Tensor.data_ptr, steady), *versions]
+        return [self.plan.numbers_of(inputs), *map(id, steady), *map(_address_of, steady), *versions]
+
+
+def edits_an_alias(program: Program, inputs: Sequence[Any]) -> bool:
+    """Return True if the step edits memory that another input shares. Dynamo does not guard against that."""
+    edited = [inputs[at].untyped_storage().data_ptr() for at in program.edited_at]
+    return any([inputs[at].untyped_storage().data_ptr() in edited for at, _ in program.unedited])  # noqa: C419

@@ -20,8 +20,10 @@ from .planning import PlanOptions
 from .plans import Plan
 from .program import Program
 from .replaying import ReplayChoice
-from .routes import StepRoute
+from .routes import StepRoute, edits_an_alias
+from .shortcut import Shortcut
 from .sightings import Sighting, Sightings, check_hooks
+from .trace import Trace
 
 _MOST_PLANS = 1024  # as many as there may be graphs
 
@@ -30,6 +32,7 @@ class _ThreadHistory(threading.local):
     def __init__(self) -> None:
         self.sightings = Sightings()
         self.ending = loops.Loop()  # of the latest loop, which a backward pass ends
+        self.shortcut: weakref.ref[Shortcut] | None = None
 
 
 class StepRunner:
@@ -38,25 +41,28 @@ class StepRunner:
         self._backend = backend
         self._has_layers = has_layers
         self._choice = ReplayChoice(replayer)
-        self._history = _ThreadHistory()
+        self.history = _ThreadHistory()
         self._plans: collections.OrderedDict[Hashable, Plan] = collections.OrderedDict()
 
-    def run(self, program: Program, inputs: Sequence[Any]) -> tuple[StepRoute, Any]:
-        """Run one call of a traced graph. It gives the route that was taken, and the results."""
+    def run(self, trace: Trace, inputs: Sequence[Any]) -> tuple[StepRoute, Any]:
+        """Run one call of a traced graph, and return the route that it took and the results."""
+        self.history.shortcut = None  # this call may learn what the shortcut does not know
+        program = trace.program
         like = inputs[program.like_at]
         if program.host_numbers_at:
-            inputs = [float(value) if at in program.host_numbers_at else value for at, value in enumerate(inputs)]
+            inputs = tuple([float(own) if at in program.host_numbers_at else own for at, own in enumerate(inputs)])
         if edits.unanswered and not modes.is_capturing(like.device):
             edits.raise_if_edited()
         is_bounded = boundary.note_call(self)
-        is_entangled = bool(program.edited_at) and _edits_an_alias(program, inputs)
+        is_entangled = bool(program.edited_at) and edits_an_alias(program, inputs)
         work: LoopWork | None = loops.kept_at(self, None, like)
         route = None if work is None or is_entangled else work.latest.get("route")
         if route is None or not route.serves(program, inputs):
             work = route = None  # so that two loops' work is never alive at once
             route = self._find_route(program, inputs, is_entangled)
-        if not (is_bounded or edits.is_checked_at_once(like) or torch.is_grad_enabled()):
-            self._compare_on_the_device(like)  # nothing will show where this loop ends
+        has_no_end = not (is_bounded or edits.is_checked_at_once(like) or torch.is_grad_enabled())
+        if has_no_end:  # nothing will show where this loop ends
+            self._compare_on_the_device(like)
         results = route.run(inputs)
         if route.replay_loop is not None and self._choice.has_been_refused(route.plan):
             route.is_settled = False
@@ -64,7 +70,21 @@ class StepRunner:
             self._choice.note_results(program, results)
         if program.holds_its_loop:
             loops.end_loops_of(self, on_every_thread=False)
+        elif not has_no_end and Shortcut.suits(trace, route) and not boundary.must_count(self):
+            self._offer_a_shortcut(trace, route, like)
         return route, results
+
+    def _offer_a_shortcut(self, trace: Trace, route: StepRoute, like: Tensor) -> None:
+        """Let the next calls skip all of `run`. The loop's work owns the shortcut, which holds the batch's storage."""
+        work: LoopWork | None = loops.kept_at(self, None, like)
+        if work is not None and route.replay_loop is not None:
+            readers: list[modes.Reader] = [
+                *route.replay_loop.readers(),
+                loops.reader_of(self, None),
+                boundary.count_forwards,
+            ]
+            shortcut = work.latest["shortcut"] = Shortcut(trace, route, readers)
+            self.history.shortcut = weakref.ref(shortcut)
 
     def end_loop(self, has_failed: bool) -> None:
         for work in loops.end_loops_of(self, on_every_thread=False):
@@ -81,8 +101,8 @@ class StepRunner:
         if is_entangled:
             plan = self._plan(program, inputs, None, is_replayed=False)
             return StepRoute(plan, (), "it edits a tensor that shares its memory with another input")
-        sightings = self._history.sightings
-        if self._history.ending.ended:
+        sightings = self.history.sightings
+        if self.history.ending.ended:
             self._choice.end_loop()
         known = len(sightings.latest)
         steady = program.parameters_at
@@ -128,7 +148,7 @@ class StepRunner:
 
     def _work(self, plan: Plan, steady: list[Tensor], like: Tensor) -> LoopWork:
         """Give the present loop's work, or start a new loop if these are other tensors."""
-        sightings = self._history.sightings.latest
+        sightings = self.history.sightings.latest
         identity = [
             sightings.get(plan.program.names[at]) or (id(own), gate.version(own), own.data_ptr(), own.requires_grad)
             for at, own in zip(plan.steady_at, steady, strict=True)
@@ -145,17 +165,11 @@ class StepRunner:
         return loops.keep_at(self, None, like, owners, functools.partial(self._start, identity, steady))
 
     def _start(self, identity: list[Any], steady: list[Tensor], loop: loops.Loop) -> LoopWork:
-        ending = self._history.ending = loops.Loop()
+        ending = self.history.ending = loops.Loop()
         work = LoopWork(self._name, identity, steady, ending)
         hooks = [each.hooks for each in identity if isinstance(each, Sighting)]
         ending.on_end = functools.partial(_end_in_backward, loop, weakref.ref(work), hooks, self._name)
         return work
-
-
-def _edits_an_alias(program: Program, inputs: Sequence[Any]) -> bool:
-    """Whether the step edits memory that another input shares. Dynamo does not guard against that."""
-    edited = [inputs[at].untyped_storage().data_ptr() for at in program.edited_at]
-    return any([inputs[at].untyped_storage().data_ptr() in edited for at, _ in program.unedited])  # noqa: C419
 
 
 def _end_in_backward(loop: loops.Loop, work: weakref.ref[LoopWork], hooks: list[Any], name: str) -> None:

@@ -17,13 +17,13 @@ import torch
 from torch import Tensor, fx, nn
 
 from ...ops.compat import constant_in_a_graph
+from ...ops.modes import Reader, Readings
 from . import compat
 from .findings import MISS
 from .lists import AppendedLists, ListsByName
 from .nodes import line_of, reads_of
 from .program import Program
 from .refusals import LongLoopError, RefusalError, check_code, users_line
-from .spellings import SPELLINGS
 from .trace import Frame, Trace
 
 MOST_STEPS = 64  # of a loop within one trace. Each takes Dynamo about a fifth of a second, on a Zen 3.
@@ -70,14 +70,14 @@ class Traces:
             "_limit_loops": _limit_loops,
         }
         self._entry = FunctionType(_entry.__code__.replace(), names)
-        self._methods: tuple[tuple[Any, ...], ...] = (), (), ()  # that were traced: classes, names and functions
+        self._methods: dict[tuple[type, str], Reader] = {}  # each looks up a method that was traced
+        self._unpatched = Readings([])
         self._lists = AppendedLists()
         self._known: list[tuple[Trace, Callable[..., Any]]] = []  # with their functions; the last to fit comes first
 
     def call(self, runner: Runner, function: Any, module: nn.Module, args: Any, kwargs: Any) -> Any:
         """The method's result, with `runner` in place of the graph; or `MISS`."""
-        kinds, names, methods = self._methods
-        if tuple(map(getattr, kinds, names, itertools.repeat(None))) != methods:  # Dynamo would not notice
+        if not self._unpatched.holds():  # Dynamo would not notice
             self._start_again()
         frame = {"function": function, "module": module, "args": args, "kwargs": kwargs}
         if not self._lists.names:
@@ -144,18 +144,17 @@ class Traces:
         known = [(trace, function) for trace, function in self._known if cached.pop(trace.guards(), None)]
         for guards, bytecode in cached.items():
             if guards.check(frame):
-                trace = Trace(program, self._entry, guards, bytecode)
+                trace = Trace(program, self._entry, guards, bytecode, list(self._methods.values()))
                 known.insert(0, (trace, trace.calling(functools.partial(_run_graph, trace))))
         self._known = known
 
     def note_what_was_traced(self, code: Sequence[CodeType], objects: Sequence[object]) -> None:
         names = {name for each in code for name in each.co_names} | {"forward"}
-        methods = set(zip(*self._methods, strict=True))
         for kind, name in itertools.product({Tensor, *map(type, objects)}, names):
             found = getattr(kind, name, None)
-            if getattr(found, "__code__", None) in code or (kind is Tensor and callable(found) and found in SPELLINGS):
-                methods.add((kind, name, found))
-        self._methods = tuple(zip(*methods, strict=True)) or ((), (), ())
+            if getattr(found, "__code__", None) in code or (kind is Tensor and callable(found)):
+                self._methods[kind, name] = functools.partial(getattr, kind, name, None)
+        self._unpatched = Readings(list(self._methods.values()))
         if self._lists.learn(code, objects, _current.set_aside):
             raise RefusalError("its lists must be set aside")
 
