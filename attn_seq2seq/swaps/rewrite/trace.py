@@ -29,7 +29,7 @@ class Trace:
         self.fits: Callable[[Frame], bool] = guards.root.check
         self.guards = weakref.ref(guards)  # Dynamo drops them when an object dies whose id they compare
         self.draws_before_the_graph = compat.draws_before_the_graph(bytecode)
-        self._bytecode = bytecode
+        self._bytecode = bytecode.replace()  # Dynamo cleans up when its own dies, and fails if that is at exit
         self._globals = compat.globals_for(entry)
         self._graph_name = compat.graph_name_in(bytecode)
 
