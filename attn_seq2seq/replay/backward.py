@@ -1,4 +1,4 @@
-"""The graph of a step's backward pass, for one shape and one set of results that have gradients."""
+"""Capture and replay a step's backward pass, for one shape and one set of results that have gradients."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -18,7 +18,7 @@ from .workspace import Workspace
 
 
 class BackwardRun(NamedTuple):
-    """What one backward run on static buffers leaves. None of it lies in the pool."""
+    """A `BackwardRun` holds what one backward run on static buffers leaves. None of it lies in the graphs' pool."""
 
     places: list[int]  # of the varying inputs that get a gradient
     grads: list[Tensor]
@@ -27,7 +27,7 @@ class BackwardRun(NamedTuple):
 
 
 class BackwardGraph:
-    """A step's backward pass, warmed up and captured. Load the loop's steady tensors before making one."""
+    """A `BackwardGraph` warms up and captures a step's backward pass. Load the loop's steady tensors first."""
 
     def __init__(
         self, workspace: Workspace, forward: ForwardGraph, present: Sequence[int], given: Sequence[Tensor]
@@ -53,7 +53,7 @@ class BackwardGraph:
 
     @property
     def is_checked(self) -> bool:
-        """Whether a replay of this graph, or of its like for another shape, has agreed with plain ops."""
+        """True if a replay of this graph, or of the same pass at another shape, has agreed with plain ops."""
         return self._kind in self._checked
 
     def note_checked(self) -> None:

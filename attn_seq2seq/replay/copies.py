@@ -1,4 +1,4 @@
-"""Copying tensors into and out of static buffers, with one launch for each batch."""
+"""Copy tensors into and out of static buffers, with one launch for each batch."""
 
 import itertools
 from collections.abc import Sequence
@@ -16,7 +16,7 @@ _MAX_PLANS = 256  # for one set of buffers. Not measured: a slice of a longer se
 
 class CopyPlan(Protocol):
     def run(self, sources: Sequence[Tensor], targets: Sequence[Tensor]) -> None:
-        """Copy each source to its target. Both are laid out as those that the plan was made for."""
+        """Copy each source to its target. Both must have the layouts that the plan was made for."""
 
 
 def plan_copy(sources: Sequence[Tensor], targets: Sequence[Tensor]) -> CopyPlan:
@@ -37,7 +37,7 @@ def copy_once(sources: Sequence[Tensor], targets: Sequence[Tensor]) -> None:
 
 
 class CopyIn:
-    """Fills static buffers from tensors that have their shapes and dtypes, and any strides."""
+    """`CopyIn` fills static buffers from tensors that have their shapes and dtypes, and any strides."""
 
     def __init__(self, buffers: Sequence[Tensor]) -> None:
         self.buffers = tuple(buffers)
@@ -57,7 +57,7 @@ class CopyIn:
 
 
 class CopyOut:
-    """Copies static buffers to new tensors of the given layouts. Any further buffers go to the caller's targets."""
+    """`CopyOut` copies static buffers to new tensors of the given layouts, and any further ones to given targets."""
 
     def __init__(self, buffers: Sequence[Tensor], layouts: Sequence[TensorLayout]) -> None:
         self._buffers = tuple(buffers)

@@ -1,4 +1,4 @@
-"""One loop's steps: each finds its graph, or runs without one."""
+"""Run one loop's steps, each from its CUDA graph, or on plain ops if it has none."""
 
 import functools
 from collections.abc import Hashable, Sequence
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 
 class _Route(NamedTuple):
-    """How steps whose inputs have certain layouts are replayed."""
+    """A `_Route` holds what is needed to replay the steps whose inputs have one set of layouts."""
 
     checked: gate.CheckedLayouts
     step: GraphedStep
@@ -34,7 +34,7 @@ class _Route(NamedTuple):
 
 
 class ReplayLoop:
-    """Replays one loop. Call it with each step's varying tensors, and do not edit the shared ones meanwhile."""
+    """A `ReplayLoop` replays one loop. Call it with each step's varying tensors, and do not edit the shared ones."""
 
     def __init__(
         self, replayer: "Replayer", each: StepFunction, shared: Sequence[Tensor], trace: Hashable, may_capture: bool
@@ -53,12 +53,12 @@ class ReplayLoop:
 
     @property
     def refusal(self) -> str | None:
-        """Why the latest step ran without a graph, or why the first will. None if there is no reason."""
+        """Say why the latest step ran without a graph, or why the first will. None if there is no reason."""
         reason = self._log.refusals.get(self._trace) or self._reason
         return None if reason is None else self._log.sentence(reason)
 
     def may_replay(self, like: Tensor) -> bool:
-        """False if a step on such a tensor would now run without a graph, for a caller that has a quicker way."""
+        """False if a step on such a tensor would now run without a graph, so the caller may take a quicker way."""
         return not self._is_out_of_room and self._obstacle(like) is None
 
     def __call__(self, *varying: Tensor) -> tuple[Tensor, ...]:
@@ -80,7 +80,7 @@ class ReplayLoop:
         return self._replay(route, varying)
 
     def readers(self) -> list[Reader]:
-        """Return readers of what could end the replays, but for autocast, tracers and saved-tensor hooks."""
+        """Return readers of what could end the replays, except autocast, tracers and saved-tensor hooks."""
         assert self._tensors is not None
         ends = [(self._loop, "ended"), (self._tensors.workspace, "is_closed")]
         readers: list[Reader] = [functools.partial(getattr, *end) for end in ends]
@@ -105,7 +105,7 @@ class ReplayLoop:
         return ReplayedStep.apply((token, copy_plan), self._slots.take(), *varying)[:-1]  # type: ignore[no-any-return]
 
     def _goes_on(self, loop: LoopTensors) -> bool:
-        """Whether a step now belongs to the same loop as the last, and may be replayed as that was."""
+        """True if a step now belongs to the same loop as the last step, and may be replayed in the same way."""
         return not (
             mode_obstacle()
             or self._loop.ended
@@ -199,13 +199,13 @@ class ReplayLoop:
 
 
 def _form(tensor: Tensor, in_place: bool) -> Hashable:
-    """All that a graph assumes of an argument, but a parameter's address."""
+    """Return all that a graph assumes of an argument, except a parameter's address."""
     layout = (tensor.shape, tensor.stride(), tensor.dtype) if in_place else TensorLayout.compact(tensor)
     return layout, in_place, tensor.requires_grad and torch.is_grad_enabled()
 
 
 def _settings() -> Hashable:
-    """The process's settings that choose kernels, which a graph would otherwise keep as they were at its capture."""
+    """Return the process's settings that choose kernels, since a graph keeps the choice made at its capture."""
     cudnn = torch.backends.cudnn
     precisions = [part.fp32_precision for part in (torch.backends.cuda.matmul, cudnn.conv, cudnn.rnn)]  # type: ignore[attr-defined]
     is_deterministic = torch.are_deterministic_algorithms_enabled(), cudnn.deterministic

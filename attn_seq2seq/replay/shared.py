@@ -1,4 +1,4 @@
-"""The tensors that the replayed steps of one loop share."""
+"""Hold the tensors that the replayed steps of one loop share, and load them into the static buffers."""
 
 import itertools
 from collections.abc import Hashable, Sequence
@@ -16,7 +16,10 @@ _loop_numbers = itertools.count()
 
 
 class LoopTensors:
-    """A loop's step and shared tensors, under one set of modes. It lives until its steps' saved tensors are freed."""
+    """`LoopTensors` holds a loop's step function and shared tensors, under one set of modes.
+
+    It lives until its steps' saved tensors are freed.
+    """
 
     def __init__(
         self, workspace: Workspace, each: StepFunction, trace: Hashable, shared: Sequence[Tensor], in_place: list[bool]

@@ -1,4 +1,4 @@
-"""The gradients of a loop's shared tensors.
+"""Collect the gradients of a loop's shared tensors.
 
 A backward graph leaves them in two forms. Deferred ones are a *row* of factors, which is copied out at each step and
 multiplied out with many others. The rest it adds to static *sums*, which are read once at the end.
@@ -22,14 +22,17 @@ Handed = Sequence[tuple[DeferralSite, Handover]]
 
 
 def distinct_factors(handed: Handed) -> tuple[list[Tensor], list[tuple[int, ...]]]:
-    """Each factor once, and for each site the places of its own among them. An LSTM's two maps have one in common."""
+    """Return each factor once, and each site's indices into that list. An LSTM's two affine maps share a factor."""
     factors = {id(tensor): tensor for _, handover in handed for tensor in handover.tensors}
     places = {key: at for at, key in enumerate(factors)}
     return list(factors.values()), [tuple([places[id(x)] for x in handover.tensors]) for _, handover in handed]
 
 
 class GradientPlan:
-    """The layout of a row and of the sums. A loop's first, last and other steps share one wherever they can."""
+    """A `GradientPlan` lays out a step's row of factors, and the sums of its other gradients.
+
+    A loop's first, last and other steps share one plan wherever they can.
+    """
 
     @staticmethod
     def find(
@@ -101,7 +104,7 @@ def _dense_layout(grad: Tensor) -> TensorLayout:
 
 
 class PlanTally:
-    """What the steps of one plan have left, in one backward pass through one slot."""
+    """A `PlanTally` collects the rows and the sums of one plan's steps, in one backward pass through one slot."""
 
     def __init__(self, plan: GradientPlan, steps: int, totals: dict[int, Tensor]) -> None:
         self.plan = plan
@@ -119,7 +122,7 @@ class PlanTally:
 
 
 class ReplayFactors:
-    """The `deferred.Factors` of the replayed steps of one slot."""
+    """These are the `deferred.Factors` of the replayed steps of one slot."""
 
     def __init__(self, loop: LoopTensors, most_steps: int = STEPS_PER_NODE) -> None:
         loop.check_parameters()
@@ -129,7 +132,7 @@ class ReplayFactors:
         self._totals: dict[int, Tensor] = {}
 
     def next_row(self, plan: GradientPlan) -> Tensor:
-        """Where the step that is about to be replayed leaves its factors. The static sums are this pass's from now."""
+        """Return the row for the factors of the next step to be replayed, and claim the static sums for this pass."""
         tally = self._tallies.get(plan)
         if tally is None:
             tally = self._tallies[plan] = PlanTally(plan, self._most_steps, self._totals)

@@ -1,4 +1,4 @@
-"""One replayed step, each way, and its autograd node."""
+"""Replay one step forward and backward, as one autograd node."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -23,7 +23,7 @@ Gradients = list[Tensor | None]
 
 
 def mode_obstacle() -> str | None:
-    """Why no graph may stand in for the step's own ops now, if none may."""
+    """Say why no graph may replace the step's own ops now, or return None if one may."""
     if compat.any_mode_is_on() and (gate.is_traced() or gate.ops_are_counted()):
         return "a compiler, a transform or a mode must see its ops"
     if torch.is_anomaly_enabled():
@@ -39,7 +39,7 @@ def reason_for(error: Exception) -> str:
 
 
 class GraphedStep:
-    """A forward graph in one loop."""
+    """A `GraphedStep` replays a forward graph, and its backward graphs, on one loop's shared tensors."""
 
     def __init__(self, loop: LoopTensors, graph: ForwardGraph) -> None:
         self.loop = loop
@@ -133,7 +133,7 @@ class GraphedStep:
 
 
 def token_for(step: GraphedStep) -> Tensor:
-    """A tensor that holds the step. Nodes save it, so a backward pass frees the batch and the graphs with it."""
+    """Return an empty tensor that holds the step. Nodes save it, so a backward pass frees the batch and the graphs."""
     token = torch.empty(0, device="cpu")
     vars(token)["step"] = step
     return token
@@ -141,7 +141,7 @@ def token_for(step: GraphedStep) -> Tensor:
 
 @compat.without_wrappers
 class ReplayedStep(torch.autograd.Function):
-    """A replayed step's autograd node. It takes (token, copy plan), a slot and the inputs; the stash comes last."""
+    """This autograd node replays a step on (token, copy plan), a slot and the inputs. Its last result is the stash."""
 
     @staticmethod
     def forward(ctx: Any, first: tuple[Any, CopyPlan], slot: Tensor | None, *varying: Tensor) -> tuple[Tensor, ...]:
