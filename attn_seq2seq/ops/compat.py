@@ -1,4 +1,4 @@
-"""Every private name of torch that the package uses, each probed once.
+"""Look up the private names of torch that the package uses, each once.
 
 If one that we need is missing, `lacks_a_name` says so with one warning, and all work goes to plain PyTorch ops. Its
 substitute then only has to keep the import and that route working. One that only saves time costs just that time.
@@ -18,28 +18,28 @@ import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
 
-Function = TypeVar("Function", bound=Callable[..., Any])
+Function = TypeVar("Function", bound=Callable[..., object])
 Node = TypeVar("Node", bound=type[torch.autograd.Function])
 MISSING: list[str] = []
 
 
-def _look_up(name: str) -> Any:
+def _look_up(name: str) -> object:
     try:
         return pkgutil.resolve_name(name)
     except (AttributeError, ImportError):
         return None
 
 
-def _find(name: str, substitute: Any = None) -> Any:
-    """A name that we need."""
+def _find(name: str, substitute: object = None) -> Any:
+    """Look up a name that we need. If torch lacks it, add it to `MISSING` and return the substitute."""
     found = _look_up(name)
     if found is None:
         MISSING.append(name.replace(":", "."))
     return substitute if found is None else found
 
 
-def _find_shortcut(name: str, substitute: Any = None) -> Any:
-    """A name that only saves time."""
+def _find_shortcut(name: str, substitute: object = None) -> Any:
+    """Look up a name that only saves time. If torch lacks it, warn and return the substitute."""
     found = _look_up(name)
     if found is None:
         message = f"attn_seq2seq's steps cost a little more: torch {torch.__version__} has no {name.replace(':', '.')}"
@@ -48,7 +48,7 @@ def _find_shortcut(name: str, substitute: Any = None) -> Any:
 
 
 def constant_in_a_graph(function: Function) -> Function:
-    """`torch.compiler.assume_constant_result`, without the second that importing Dynamo takes."""
+    """Do as `torch.compiler.assume_constant_result` does, without the second that importing Dynamo takes."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
 
@@ -87,7 +87,7 @@ def is_gradient_watched(tensor: Tensor) -> bool:
 
 
 def has_saved_tensor_hooks() -> bool:
-    """As in a checkpointed step, both times that it runs."""
+    """True under saved-tensor hooks, as in a checkpointed step both times that it runs."""
     return _saved_tensor_hooks(False) is not None
 
 
@@ -96,7 +96,7 @@ _has_backward_classes = _find_shortcut("torch:autograd.Function._backward_cls") 
 
 
 def without_wrappers(node: Node) -> Node:
-    """For a Function that never runs under a transform. Torch's Python around it adds to each step's host time."""
+    """Skip torch's Python around a Function, to save host time. The Function must never run under a transform."""
     if _FunctionBase is not None and _has_backward_classes:
         function: Any = node
         function.apply = vars(_FunctionBase)["apply"]
@@ -110,7 +110,7 @@ transforms_are_active: Callable[[], bool] = _find("torch:_C._are_functorch_trans
 any_autocast_is_on: Callable[[], bool] = _find_shortcut("torch:_C._is_any_autocast_enabled", lambda: True)
 count_dispatch_modes: Callable[[], int] = _find("torch:_C._len_torch_dispatch_stack", lambda: 0)
 count_function_modes: Callable[[], int] = _find("torch:_C._len_torch_function_stack", lambda: 0)
-function_mode_at: Callable[[int], Any] = _find("torch:_C._get_function_stack_at")
+function_mode_at: Callable[[int], object] = _find("torch:_C._get_function_stack_at")
 DefaultDeviceMode = _find("torch.utils._device:DeviceContext")
 _is_jit_tracing = _find("torch:_C._is_tracing")
 _dispatch_mode = _find("torch:_C._get_dispatch_mode")
@@ -124,7 +124,7 @@ def in_forward_ad() -> bool:
 
 
 def any_mode_is_on() -> bool:
-    """The quick way to rule out every tracer at once. Every step asks, so it is spelt out."""
+    """True if any tracer, transform or mode may be on. Every step asks, so the checks are written out here."""
     return bool(
         torch.compiler.is_compiling()
         or MISSING
@@ -153,7 +153,7 @@ def has_fake_or_proxy_mode() -> bool:
 
 
 def is_exporting() -> bool:
-    """On torch 2.11 the public query is also true under torch.compile."""
+    """True under torch.export alone. On torch 2.11 the public query is also true under torch.compile."""
     return torch.compiler.is_exporting() and getattr(torch.compiler, "_is_exporting_flag", True)
 
 
@@ -161,7 +161,7 @@ _tracing_context = _find("torch._guards:TracingContext.try_get", lambda: None)
 
 
 def is_compiling_autograd() -> bool:
-    """For an operator's autograd formulas. On torch 2.11 the public query is false while those are traced."""
+    """True while compiling, even in an operator's autograd formulas, where torch 2.11's public query is false."""
     return torch.compiler.is_compiling() or (count_dispatch_modes() > 0 and _tracing_context() is not None)
 
 
@@ -170,7 +170,7 @@ _graph_numbers = itertools.count()
 
 @constant_in_a_graph
 def graph_being_traced() -> int:
-    """A number for each graph, and for each subgraph, such as a checkpoint's. Dynamo runs this as it traces."""
+    """Return the number of the graph or subgraph, such as a checkpoint's, being traced. Dynamo runs this as it goes."""
     number = next(_graph_numbers)
     try:
         from torch._dynamo.symbolic_convert import InstructionTranslator
@@ -190,13 +190,13 @@ _Action = _find(f"{_EVAL_FRAME}._FrameAction")
 
 
 def dynamo_is_disabled() -> bool:
-    """Whether the user has turned Dynamo off. It does not import Dynamo."""
+    """True if the user has turned Dynamo off. Asking does not import Dynamo."""
     is_off = getattr(sys.modules.get("torch._dynamo.config"), "disable", os.environ.get("TORCH_COMPILE_DISABLE") == "1")
     return is_off or os.environ.get("TORCHDYNAMO_DISABLE") == "1"
 
 
 def has_a_compiler_stance() -> bool:
-    """Whether `torch.compiler.set_stance` is in force. It does not import Dynamo."""
+    """True if `torch.compiler.set_stance` is in force. Asking does not import Dynamo."""
     stance = getattr(sys.modules.get("torch._dynamo.eval_frame"), "_stance", None)
     return stance is not None and (stance.stance != "default" or stance.backend is not None)
 
@@ -207,7 +207,7 @@ def stance_reader() -> Callable[[], object]:
 
 
 def never_compiled_alone(function: Function) -> Function:
-    """`torch.compile` may trace through the function, but starts no graph at it, so it has no recompile limit."""
+    """Let `torch.compile` trace through the function but start no graph at it, so that it has no recompile limit."""
     if not MISSING:
         _set_strategy(function.__code__, _Strategy(_Action.SKIP, _Action.DEFAULT))
     return function
@@ -225,7 +225,10 @@ _DIRECT_ALLOCATORS["cuda"] = _find_shortcut("torch:_C._dynamo.guards._empty_stri
 
 
 def allocator(device: torch.device) -> Callable[..., Tensor]:
-    """A function of (shape, strides, dtype). It is torch's own if a mode wants a say, or among several GPUs."""
+    """Return a function that allocates a tensor from (shape, strides, dtype).
+
+    It uses `torch.empty_strided` under a dispatch mode or deterministic algorithms, and among several GPUs.
+    """
     device_type = device.type
     direct = _DIRECT_ALLOCATORS.get(device_type)
     may_be_elsewhere = device_type == "cuda" and torch.cuda.device_count() > 1
@@ -240,10 +243,11 @@ _TensorGuards = _find_shortcut("torch:_C._dynamo.guards.TensorGuards")
 
 
 def guard_for(tensors: Sequence[Tensor]) -> Callable[..., bool]:
-    """Whether others have these tensors' class, dispatch keys, device, dtype, shape, strides and `requires_grad`.
+    """Return a function that says whether other tensors are like these.
 
-    It also says no to a tensor that is given twice, and once autocast or `inference_mode` is switched. It must get
-    as many tensors, and no nested one: that would abort the process.
+    It compares class, dispatch keys, device, dtype, shape, strides and `requires_grad`. It also says no to a tensor
+    that is given twice, and once autocast or `inference_mode` is switched. It must get as many tensors, and no nested
+    one: that would abort the process.
     """
     if _TensorGuards is None:
         return lambda *_: False
@@ -267,7 +271,7 @@ _update_flat_weights = _find("torch:nn.RNNBase._update_flat_weights")
 
 
 def flat_weights(layers: nn.RNNBase) -> Sequence[Any]:
-    """The weights that `nn.GRU` or `nn.LSTM` would use now, in its order. They need not be its attributes."""
+    """Return the weights that `nn.GRU` or `nn.LSTM` would use now, in its order. They need not be its attributes."""
     names = layers._flat_weights_names
     are_parameters = all(map(operator.is_, layers._flat_weights, map(layers._parameters.get, names)))
     if not (are_parameters and vars(layers).keys().isdisjoint(names)):  # torch's own check takes ten times as long
@@ -279,7 +283,7 @@ has_global_hooks: Callable[[], bool] = functools.partial(any, _GLOBAL_HOOKS)
 
 
 def has_hooks(layer: nn.Module) -> bool:
-    """Whether a call of the layer would run a hook. True also if there is no telling."""
+    """True if a call of the layer would run a hook, or if there is no telling."""
     return bool(_HOOKS_NOT_FOUND or layer._forward_pre_hooks) or has_hooks_after_forward(layer) or has_global_hooks()
 
 
@@ -288,7 +292,7 @@ def has_hooks_after_forward(layer: nn.Module) -> bool:
 
 
 def run_pre_hooks(layer: nn.Module, no_rows: Callable[[], Tensor]) -> bool:
-    """Whether any of them gave another input."""
+    """Run the layer's forward pre-hooks on an input with no rows. True if any of them returned another input."""
     if _HOOKS_NOT_FOUND:
         layer(no_rows())
         return False
@@ -300,14 +304,14 @@ def run_pre_hooks(layer: nn.Module, no_rows: Callable[[], Tensor]) -> bool:
 
 
 def attribute_of(module: nn.Module, name: str) -> Any:
-    """As `getattr`, but a parameter is found without a failed lookup first."""
+    """Return the module's attribute, or None. Unlike `getattr`, this finds a parameter without a failed lookup."""
     attributes = module.__dict__
     parameters = attributes["_parameters"]
     return parameters[name] if name in parameters and name not in attributes else getattr(module, name, None)
 
 
 def weight_and_bias(layer: nn.Module) -> tuple[Any, Any]:
-    """Give both attributes in one call, which matters to a small layer."""
+    """Return the layer's weight and bias in one call, which matters to a small layer."""
     attributes = layer.__dict__
     parameters = attributes["_parameters"]
     if "weight" in attributes or "bias" in attributes or "weight" not in parameters or "bias" not in parameters:
@@ -322,7 +326,7 @@ def is_managed_by_fsdp(module: nn.Module) -> bool:
 # Nested containers.
 
 
-def _map_only(kind: type, function: Callable[[Any], Any], tree: Any) -> Any:
+def _map_only(kind: type, function: Callable[[object], object], tree: Any) -> Any:
     if isinstance(tree, dict):
         return type(tree)({key: _map_only(kind, function, value) for key, value in tree.items()})
     if isinstance(tree, (tuple, list)):
@@ -334,11 +338,11 @@ def _map_only(kind: type, function: Callable[[Any], Any], tree: Any) -> Any:
 _tree_map_only = _find("torch.utils._pytree:tree_map_only", _map_only)
 
 
-def map_tensors(function: Callable[[Tensor], Any], tree: Any) -> Any:
+def map_tensors(function: Callable[[Tensor], object], tree: object) -> Any:
     return _tree_map_only(Tensor, function, tree)
 
 
-def tensors_in(tree: Any) -> list[Tensor]:
+def tensors_in(tree: object) -> list[Tensor]:
     found: list[Tensor] = []
 
     def note(tensor: Tensor) -> Tensor:

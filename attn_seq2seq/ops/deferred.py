@@ -1,4 +1,4 @@
-"""Forming the gradients of the tensors that a loop's steps share, once for many steps.
+"""Form the gradients of the tensors that a loop's steps share, once for many steps.
 
 A step's share of such a gradient is a product of thin *factors*. Instead of multiplying them out, the step takes a
 *slot* as an input: an empty tensor, made from the shared tensors by one autograd node for many steps. Autograd
@@ -30,14 +30,14 @@ STEPS_PER_NODE = 32  # bounds the memory that deferred factors take. Not measure
 
 
 class Factors(Protocol):
-    """The factors that the steps of one slot have deferred in one backward pass."""
+    """`Factors` holds what the steps of one slot have deferred in one backward pass."""
 
     def finish(self, needs: Sequence[bool]) -> Sequence[Tensor | None]:
         """Multiply the factors out, and return the gradients of the shared tensors that `needs` marks."""
 
 
 class Handover(NamedTuple):
-    """One step's factors as bare tensors. Each kind of `Factors` that a step may use gives this from `hand_over`."""
+    """A `Handover` holds one step's factors as bare tensors. Each kind of `Factors` makes one in `hand_over`."""
 
     kind: Hashable  # equal for two handovers if one's `resume` serves for the other
     tensors: list[Tensor]
@@ -45,7 +45,7 @@ class Handover(NamedTuple):
 
 
 class Recorder(Protocol):
-    """Receives a step's factors while the step is recorded for replay."""
+    """A `Recorder` receives a step's factors while the step is recorded for replay."""
 
     def are_steady(self, tensors: Sequence[Tensor | None]) -> bool:
         """True if these tensors are the same at every step of a loop. Only then can their gradients be deferred."""
@@ -83,14 +83,14 @@ def hand_over_rows(steps: Sequence[Sequence[Tensor | None]], gather: Callable[[l
     return Handover(present, [part for step in steps for part in step if part is not None], resume)
 
 
-def collector_of(slot: Tensor | None) -> Any:
-    """Return the autograd node that made a slot. If a compiler has cut the graph there, None: nothing is deferred."""
+def collector_of(slot: Tensor | None) -> object:
+    """Return the autograd node that made a slot. None if a compiler cut the graph there: nothing is deferred."""
     node = None if slot is None else slot.grad_fn
     return node if hasattr(node, "passes") else None
 
 
 class _Waiting:
-    """Holds one backward pass's factors. The pass owns it as a callback; on the node it would form a cycle."""
+    """This holds one backward pass's factors. The pass owns it as a callback; on the node it would form a cycle."""
 
     def __init__(self, factors: Factors) -> None:
         self.factors: Factors | None = factors
@@ -140,7 +140,7 @@ def _finish(node: Any, needs: Sequence[bool]) -> Sequence[Tensor | None]:
 
 
 class Slots:
-    """Hands each step a slot, or None if there is nothing to defer."""
+    """`Slots` hands each step a slot, or None if there is nothing to defer."""
 
     def __init__(self, shared: Sequence[Tensor | None], loop: Loop | None, read: Sequence[Tensor | None] = ()) -> None:
         """Defer the gradients of `shared`, which are formed from the factors and from the tensors in `read`."""
@@ -177,7 +177,7 @@ class Slots:
 
 
 class CollectFactors(torch.autograd.Function):
-    """The node that makes a slot, and in backward multiplies out the factors of the steps that took it.
+    """This autograd node makes a slot, and in backward multiplies out the factors of the steps that took it.
 
     It saves no tensors: a checkpointed step would not save them again, and a second backward pass would fail.
     """

@@ -1,4 +1,4 @@
-"""The one answer to "may a kernel see these tensors?", on any device, forward and backward.
+"""Decide whether a kernel may see some tensors. Every op asks here, on any device, forward and backward.
 
 A kernel takes addresses, so whatever torch would have checked is checked here: that no tracer would miss the call,
 that each tensor's storage holds its values, and that each shape is the one that the kernel assumes. Where the answer
@@ -77,7 +77,7 @@ def require(*arguments: object) -> None:
             raise RuntimeError(f"a kernel cannot read this {type(argument).__name__}: its storage does not hold it")
 
 
-def is_ordinary(tensor: Any) -> bool:
+def is_ordinary(tensor: Tensor) -> bool:
     """True for a plain strided tensor whose values lie at its address."""
     return type(tensor) in _PLAIN and _holds_its_values(tensor)
 
@@ -126,7 +126,7 @@ def is_wrapper(tensor: object) -> bool:
 
 
 class Stamp:
-    """A record of some ordinary tensors, which `holds` for as long as none is edited or moved.
+    """A `Stamp` records some ordinary tensors, and `holds` for as long as none is edited or moved.
 
     Version counters miss a replaced `.data` and a moved storage, so addresses and layouts are recorded too.
     An edit of an inference tensor goes unnoticed.
@@ -154,7 +154,7 @@ class Stamp:
 
 
 class CheckedLayouts:
-    """The layouts of tensors that `admits` has passed. Comparing with them is cheaper than `admits`."""
+    """`CheckedLayouts` keeps the layouts of tensors that `admits` has passed. Comparing is cheaper than `admits`."""
 
     def __init__(self, tensors: Sequence[Tensor]) -> None:
         self._guard = compat.guard_for(tensors)
@@ -189,7 +189,7 @@ def forms(tensors: Iterable[Tensor | None]) -> list[object]:
 
 
 def source_fits(source: Source) -> bool:
-    """Whether the parts of a batch-first source agree, with the score's parameters as the backends take them."""
+    """True if the parts of a batch-first source agree, with the score's parameters as the backends take them."""
     if source.keys.dim() not in (3, 4):
         return False
     batch, *heads, source_length, width = source.keys.shape
@@ -216,7 +216,7 @@ def cell_fits(gate_count: int, weights: Sequence[Any], hidden_size: int) -> bool
 
 
 def gates_fit(gate_count: int, gates: Sequence[Tensor], states: Sequence[Tensor]) -> bool:
-    """Whether the affine maps' results are (B, gates * H), for states and their gradients of (B,H)."""
+    """True if the affine maps' results are (B, gates * H), for states and their gradients of (B,H)."""
     shape = states[0].shape
     if len(shape) != 2:
         return False

@@ -1,4 +1,4 @@
-"""The one place that knows when a loop has ended, and so when the work that its steps share is stale.
+"""Decide, for the whole package, when a loop has ended, and so when the work that its steps share is stale.
 
 A loop ends when a backward pass reaches its shared tensors, since an optimiser may then edit them and leave no trace.
 It also ends when one of them is edited, moved, frozen or unfrozen. Work that was done under other modes is never used.
@@ -24,7 +24,7 @@ Work = TypeVar("Work")
 
 
 class Loop:
-    """One run of a decoder's loop. Autograd nodes hold this, so it must hold no tensor."""
+    """A `Loop` marks one run of a decoder's loop. Autograd nodes hold it, so it must hold no tensor."""
 
     ended = False
     on_end: Callable[[], object] | None = None
@@ -67,7 +67,7 @@ class _Pin(torch.autograd.Function):
 
 
 class LoopCache(Generic[Work]):
-    """Caches what a loop computes once from some tensors, for each set of modes (`modes.current_modes`).
+    """A `LoopCache` keeps what a loop computes once from some tensors, per set of modes (`modes.current_modes`).
 
     An edit in place is an error that names the owner. With no owner, it only starts a new loop.
     """
@@ -101,7 +101,7 @@ class LoopCache(Generic[Work]):
         return found
 
     def get_traced(self, prepare: Callable[[torch.dtype | None, Loop | None], Work]) -> Work:
-        """Do as `get`, under a trace. Nothing may outlive it, so only a loop that began in this graph is cached."""
+        """Do as `get` does, under a trace. Nothing may outlive it, so only a loop begun in this graph is cached."""
         if not torch.compiler.is_dynamo_compiling() or self._graph != compat.graph_being_traced():
             return self.get_once(prepare)
         autocast = self._autocast()
@@ -133,7 +133,7 @@ class LoopCache(Generic[Work]):
 
 
 class CastLifetime:
-    """Says when a loop's casts of its weights are stale.
+    """A `CastLifetime` says when a loop's casts of its weights are stale.
 
     A fused optimiser or `.data` edits a weight without a trace, so a cast lasts no longer than autocast's own would.
     Where autocast keeps none, it lasts for a loop that the user has declared, and otherwise for one step.
@@ -180,7 +180,7 @@ def holding(result: Tensor, work: object) -> Tensor:
 
 
 def is_in_a_loop(weight: Tensor) -> bool:
-    """Whether the graph of this weight's first call is alive, and still awaits its backward pass."""
+    """True if the graph of this weight's first call is alive, and still awaits its backward pass."""
     reference = _first_calls.get((threading.get_ident(), id(weight)))
     loop = None if reference is None else reference()
     return loop is not None and not loop.ended
@@ -201,7 +201,7 @@ def note_first_call(weight: Tensor, result: Tensor) -> Tensor:
 
 
 class BatchLoop(Loop):
-    """An inferred loop, which also ends when one of its owners dies or the modes change."""
+    """A `BatchLoop` is an inferred loop, which also ends when one of its owners dies or the modes change."""
 
     def __init__(self, key: Hashable, modes: object, owners: Iterable[object]) -> None:
         self.modes = modes
@@ -209,7 +209,7 @@ class BatchLoop(Loop):
         self._watchers = [weakref.ref(owner, self.on_end) for owner in owners]
 
 
-_over_batches: dict[Hashable, tuple[BatchLoop, Any]] = {}
+_over_batches: dict[Hashable, tuple[BatchLoop, object]] = {}
 
 
 def kept_at(keeper: object, site: Hashable, like: Tensor) -> Any:

@@ -1,4 +1,4 @@
-"""Working under autocast, in a backward pass, or while a CUDA graph is captured."""
+"""Detect and handle the *modes* that a step runs under: autocast, a backward pass, and a CUDA graph's capture."""
 
 import contextlib
 import functools
@@ -67,7 +67,7 @@ def is_recording() -> bool:
 
 
 def is_capturing(device: torch.device) -> bool:
-    """Whether work on this device is being captured in a CUDA graph, or warmed up for that."""
+    """True if work on this device is being captured in a CUDA graph, or warmed up for that."""
     return _this_thread.is_recording or (
         device != _CPU
         and device.type == "cuda"
@@ -85,7 +85,7 @@ def current_modes(like: Tensor) -> tuple[object, ...]:
 
 
 def mode_readers(like: Tensor) -> list[Reader]:
-    """Return readers of all that `current_modes` looks at, but for autocast."""
+    """Return readers of all that `current_modes` looks at, except autocast."""
     readers: list[Reader] = [torch.is_grad_enabled, torch.is_inference_mode_enabled]
     readers.append(functools.partial(getattr, _this_thread, "is_recording"))
     if like.is_cuda and torch.cuda.is_available():
@@ -94,7 +94,7 @@ def mode_readers(like: Tensor) -> list[Reader]:
 
 
 class Readings:
-    """`Readings` keeps what some readers gave, for a step that has no time to work out what that means."""
+    """`Readings` keeps what some readers returned, so that a step can cheaply check that none of it has changed."""
 
     def __init__(self, readers: Sequence[Reader]) -> None:
         self._readers = readers
@@ -105,7 +105,7 @@ class Readings:
 
 
 def can_read(tensor: Tensor) -> bool:
-    """Whether Python may branch on the tensor's values, with no stall and no trace to invalidate."""
+    """True if Python may branch on the tensor's values, with no stall and no trace to invalidate."""
     return tensor.is_cpu and not gate.is_traced() and not is_recording() and gate.is_ordinary(tensor)
 
 
