@@ -1,4 +1,4 @@
-"""What every swap has in common."""
+"""Define the base classes of the *swaps*, each of which replaces one method of a module."""
 
 from collections.abc import Callable
 from typing import Any, ClassVar
@@ -10,7 +10,7 @@ from ..ops.modes import autocast_dtype
 
 
 class Swap:
-    """Our code for one method of one module. Wherever its own path would change anything, it runs the class's.
+    """A `Swap` replaces one method of one module, and runs the class's own wherever ours would change anything.
 
     It keeps nothing of a batch, so shallow copies and replicas of the module share it.
     """
@@ -24,14 +24,14 @@ class Swap:
     def __init__(self, backend: str = "auto") -> None:
         self.backend = backend
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return type(self), (self.backend,)
 
     def accepts(self, function: object) -> bool:
-        """Whether `run` may stand for this function, which is the class's as it is now."""
+        """True if `run` may replace this function, which is the class's method as it is now."""
         return True
 
-    def run(self, module: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def run(self, module: Any, /, *args: Any, **kwargs: Any) -> object:
         raise NotImplementedError
 
     def end_loops(self, module: nn.Module) -> None:
@@ -44,26 +44,26 @@ class Swap:
 
 
 class ClassSwap(Swap):
-    """A swap for one exact class, whose code it knows."""
+    """A `ClassSwap` serves one exact class, whose code it knows."""
 
     replaces: ClassVar[str]  # the class's full name
 
     @classmethod
     def obstacle(cls, module: Any) -> str | None:
-        """Why every call of the module would run its own code, if that is so."""
+        """Say why every call of the module would run its own code, or return None."""
         if full_name(type(module)) != cls.replaces:
             known = cls.replaces.rpartition(".")[2]
             return f"{type(module).__name__} is a subclass of {known}, and only that exact class is swapped"
         return cls.unknown_code(module)
 
     @classmethod
-    def unknown_code(cls, module: Any) -> str | None:
-        """Which of the functions that our path stands for is not the one that we know, if any."""
+    def unknown_code(cls, module: nn.Module) -> str | None:
+        """Say which of the functions that the swap replaces differs from the code that we know, or return None."""
         raise NotImplementedError
 
     @classmethod
     def setting_obstacle(cls, module: Any) -> str | None:
-        """Why calls run the module's own code while its settings, its mode and its layers stay as they are."""
+        """Say why the module's present settings, mode or layers make its calls run its own code, or return None."""
         return None
 
     def accepts(self, function: object) -> bool:
@@ -77,8 +77,8 @@ class ClassSwap(Swap):
     def knows(self, forward: object) -> bool:
         raise NotImplementedError
 
-    def passing_obstacle(self, module: Any) -> str | None:
-        """Why this call cannot be taken over, whatever its arguments. Ask before reading any weight.
+    def passing_obstacle(self, module: nn.Module) -> str | None:
+        """Say why this call cannot be taken over, whatever its arguments, or return None. Ask before reading a weight.
 
         A parametrisation makes a subclass, and a new weight at each read. FSDP wants each call's gradients at once.
         """
@@ -86,7 +86,7 @@ class ClassSwap(Swap):
             return "it runs under a tracer, a transform or a function mode"
         return "FSDP manages it" if compat.is_managed_by_fsdp(module) else self.obstacle(module)
 
-    def decline(self, reason: str, module: Any, /, *args: Any) -> Any:
+    def decline(self, reason: str, module: nn.Module, /, *args: object) -> Any:
         """Run the class's own code."""
         if self.listener is not None:
             self.listener(reason)
@@ -98,7 +98,7 @@ class ClassSwap(Swap):
 
 
 def class_method(module: object, name: str) -> Any:
-    """The method as the module would have it without an attribute of that name, whatever its descriptor."""
+    """Return the class's method, bound as its descriptor says, and ignore any instance attribute of that name."""
     kind = type(module)
     found = next(vars(base)[name] for base in kind.__mro__ if name in vars(base))
     return found.__get__(module, kind) if hasattr(type(found), "__get__") else found
@@ -109,5 +109,5 @@ def full_name(kind: type) -> str:
 
 
 def would_repeat_casts(like: Tensor) -> bool:
-    """Whether a checkpointed step would cast the weights when it runs again, though a loop had spared it that."""
+    """True if a checkpointed step would cast the weights on its second run, though its first used the loop's casts."""
     return compat.has_saved_tensor_hooks() and autocast_dtype(like.device.type) is not None

@@ -1,4 +1,4 @@
-"""The one way to put our code in place of a module's method, and to take it out again.
+"""Put our code in place of a module's method, and take it out again. Every swap is installed this way.
 
 The class is left alone: a `StandIn` goes in the instance's own attributes, where Python looks first. It holds its
 module weakly, so a dropped model is freed at once. It also holds the module's attributes, so a `forward` that outlives
@@ -22,7 +22,7 @@ from .base import Swap, class_method
 
 
 class _Installation:
-    """What one module's stand-ins share."""
+    """An `_Installation` holds one module's swaps and a weak reference to it, which its stand-ins share."""
 
     def __init__(self, module: nn.Module) -> None:
         self.swaps: dict[str, Swap] = {}  # by the method's name
@@ -32,7 +32,7 @@ class _Installation:
 
     @functools.cached_property
     def successor(self) -> nn.Module:
-        """A module with the attributes of the one that has died."""
+        """Make a module with the attributes of the one that has been freed."""
         module = object.__new__(self._kind)
         object.__setattr__(module, "__dict__", self._attributes)
         return module
@@ -42,18 +42,18 @@ class _Installation:
         return self.successor if module is None else module
 
 
-def _release(attributes: dict[str, Any], reference: weakref.ref[nn.Module]) -> None:
+def _release(attributes: dict[str, object], reference: weakref.ref[nn.Module]) -> None:
     for name, value in list(attributes.items()):
         if type(value) is StandIn and value.installation.reference is reference:
             del attributes[name]
 
 
-def _caller(installation: _Installation, name: str) -> Callable[..., Any]:
+def _caller(installation: _Installation, name: str) -> Callable[..., object]:
     """Make the function that a stand-in calls."""
     is_a_function = inspect.isfunction(inspect.getattr_static(type(installation.module()), name))
 
     @compat.never_compiled_alone
-    def call(*args: Any, **kwargs: Any) -> Any:
+    def call(*args: object, **kwargs: object) -> object:
         module = installation.reference()
         if module is None:
             module = installation.successor
@@ -71,7 +71,7 @@ def _caller(installation: _Installation, name: str) -> Callable[..., Any]:
 
 
 class StandIn(functools.partial[Any], Substitute):
-    """Stands for a bound method, and has its attributes. Once its swap is removed, it only calls that method.
+    """A `StandIn` replaces a bound method, and has its attributes. Once its swap is removed, it calls that method.
 
     Dynamo guards a `partial` of a closure by its code alone, so a trace through one serves the module's copies too.
     """
@@ -88,11 +88,11 @@ class StandIn(functools.partial[Any], Substitute):
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        """`inspect` and `torch.compile` ask whether a module's `forward` is a method."""
+        """Pass for a method, since `inspect` and `torch.compile` ask whether a module's `forward` is one."""
         return MethodType
 
     @property
-    def __wrapped__(self) -> Callable[..., Any]:
+    def __wrapped__(self) -> Callable[..., object]:
         return class_method(self.installation.module(), self._name)  # type: ignore[no-any-return]
 
     @property
@@ -105,13 +105,13 @@ class StandIn(functools.partial[Any], Substitute):
     def __repr__(self) -> str:
         return repr(self.__wrapped__)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        """For one that another tool has kept, or that a class's own `__deepcopy__` meets."""
+    def __reduce__(self) -> tuple[object, ...]:
+        """Pickle or copy a stand-in that another tool has kept, or that a class's own `__deepcopy__` meets."""
         return _stand_in, (self.installation.module(), self._name, self.installation.swaps.get(self._name))
 
 
 def obstacle(module: nn.Module, name: str = "forward") -> str | None:
-    """Why nothing can be installed for this method, if that is so."""
+    """Say why no swap can be installed for this method, or return None if one can."""
     kind = type(module)
     own = vars(module).get(name)
     if name in vars(module) and not (type(own) is StandIn and own.installation.module() is module):
@@ -143,7 +143,7 @@ def remove(module: nn.Module, name: str | None = None) -> None:
 
 
 def set_aside(module: nn.Module) -> Callable[[], None]:
-    """Take out the module's swaps without closing them, and give a function that puts them back.
+    """Take out the module's swaps without closing them, and return a function that puts them back.
 
     It puts back the very same stand-ins, since torch 2.11 would trace again for new ones.
     """
@@ -175,7 +175,7 @@ _installations: weakref.WeakValueDictionary[int, _Installation] = weakref.WeakVa
 
 
 def _stand_in(module: nn.Module, name: str, swap: Swap | None) -> StandIn:
-    """Pickles name this function."""
+    """Make a stand-in for the module's method. Saved pickles refer to this function, so keep its name and place."""
     installation = _installations.get(id(module))
     if installation is None or installation.reference() is not module:
         installation = _installations[id(module)] = _Installation(module)
@@ -187,15 +187,15 @@ def _stand_in(module: nn.Module, name: str, swap: Swap | None) -> StandIn:
 # A shallow copy of a module's attributes would go on calling the original module. So each copy gets its own stand-ins.
 
 
-def _without_stand_ins(attributes: dict[str, Any]) -> tuple[dict[str, Any], list[Swap]]:
+def _without_stand_ins(attributes: dict[str, object]) -> tuple[dict[str, object], list[Swap]]:
     ours = {key: value for key, value in attributes.items() if type(value) is StandIn and value._name == key}
     swaps = [stand_in.installation.swaps.get(key) for key, stand_in in ours.items()]
     kept = [swap for swap in swaps if swap is not None and swap.is_copied]
     return {key: value for key, value in attributes.items() if key not in ours}, kept
 
 
-def _new_module(make: Callable[..., nn.Module], arguments: tuple[Any, ...], swaps: list[Swap]) -> nn.Module:
-    """Pickles name this function."""
+def _new_module(make: Callable[..., nn.Module], arguments: tuple[object, ...], swaps: list[Swap]) -> nn.Module:
+    """Rebuild a module and install its swaps. Saved pickles refer to this function, so keep its name and place."""
     module = make(*arguments)
     for swap in swaps:
         install(module, swap)
@@ -206,7 +206,7 @@ class _Reduce(Swap):
     name = "__reduce_ex__"
     is_copied = False
 
-    def run(self, module: nn.Module, protocol: int) -> tuple[Any, ...]:
+    def run(self, module: nn.Module, protocol: int) -> tuple[object, ...]:
         make, arguments, state, *rest = class_method(module, self.name)(protocol)
         swaps: list[Swap] = []
         if isinstance(state, dict):
