@@ -2,9 +2,15 @@
 
 import functools
 import threading
-from typing import Any, Protocol
+from collections.abc import Callable
+from typing import Protocol
+
+from torch import nn
 
 from ..base import Swap, class_method
+
+Args = tuple[object, ...]
+Kwargs = dict[str, object]
 
 
 class Looping(Protocol):
@@ -21,11 +27,11 @@ count_forwards = functools.partial(getattr, _open, "number")
 
 
 class LoopBoundary(Swap):
-    def run(self, module: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def run(self, module: nn.Module, /, *args: object, **kwargs: object) -> object:
         return call_bounded(class_method(module, "forward"), args, kwargs)
 
 
-def call_bounded(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def call_bounded(function: Callable[..., object], args: Args, kwargs: Kwargs) -> object:
     """Call the function, and end the loop of each step that it called twice or more. Other loops lie outside it."""
     if _open.calls is not None:
         return function(*args, **kwargs)

@@ -1,6 +1,7 @@
-"""The private names of Dynamo that the tracer uses. This is imported at the first trace, since that takes seconds."""
+"""Wrap the private names of Dynamo that the tracer uses. Importing them takes seconds, so it waits for a trace."""
 
 import contextlib
+import traceback
 from collections.abc import Callable, Iterable, Iterator
 from types import CodeType, FunctionType, SimpleNamespace
 from typing import Any
@@ -49,7 +50,7 @@ _SETTINGS = {
 
 
 def _fused_gru_cell(from_input: Tensor, from_state: Tensor, state: Tensor, *_: object) -> tuple[Tensor, Tensor]:
-    """Torch 2.11 lacks this fake kernel, and so cannot trace a `GRUCell` on CUDA for a batch that varies."""
+    """Supply the fake kernel without which torch 2.11 cannot trace a `GRUCell` on CUDA for a batch that varies."""
     return state.new_empty(state.shape), state.new_empty(state.shape[0], 5 * state.shape[1])
 
 
@@ -69,10 +70,10 @@ def tracing_settings() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _right_lstm_states() -> Iterator[None]:
-    """On torch 2.11 a traced `nn.LSTM` would give a state with an axis too many."""
-    own: Callable[..., Any] = decompositions.one_layer_lstm
+    """Remove the extra axis that torch 2.11 gives to the state of a traced `nn.LSTM`."""
+    own: Callable[..., tuple[Tensor, tuple[Tensor, ...]]] = decompositions.one_layer_lstm
 
-    def one_layer_lstm(*args: Any, **kwargs: Any) -> Any:
+    def one_layer_lstm(*args: object, **kwargs: object) -> object:
         output, state = own(*args, **kwargs)
         return output, tuple(part.squeeze(0) if part.dim() == 3 else part for part in state)
 
@@ -83,13 +84,13 @@ def _right_lstm_states() -> Iterator[None]:
         decompositions.one_layer_lstm = own
 
 
-def compile_whole(entry: Callable[..., Any], backend: Callable[..., Any]) -> Callable[..., Any]:
+def compile_whole(entry: Callable[..., object], backend: Callable[..., object]) -> Callable[..., object]:
     options = {"guard_filter_fn": _guards_that_can_hold} if torch.is_inference_mode_enabled() else None
     return _dynamo.optimize(backend, nopython=True, dynamic=True, **(options or {}))(entry)
 
 
 def _guards_that_can_hold(guards: Iterable[Any]) -> list[bool]:
-    """Under `inference_mode`, Dynamo's guard on a NumPy scalar fails even on the call that it was made for."""
+    """Keep all guards but those on NumPy scalars, which under `inference_mode` fail even on the traced call."""
     return [
         not (own.guard_type == "TENSOR_MATCH" and "from_numpy" in own.name and not own.value.ndim) for own in guards
     ]
@@ -100,7 +101,7 @@ def cached_for(entry: FunctionType) -> dict[Any, CodeType]:
     return {cached.guard_manager: cached.code for cached in _cache_entries(entry.__code__) if cached.code}
 
 
-def globals_for(entry: FunctionType) -> dict[str, Any]:
+def globals_for(entry: FunctionType) -> dict[str, object]:
     """Return the globals with which a trace's bytecode runs outside Dynamo."""
     return {**entry.__globals__, _UTILS: _plain_utils}
 
@@ -116,7 +117,7 @@ def draws_before_the_graph(bytecode: CodeType) -> bool:
 
 
 def unmark(tensors: Iterable[Tensor]) -> None:
-    """Dynamo leaves an attribute on parameters and buffers, which would go into pickles."""
+    """Remove the attribute that Dynamo leaves on parameters and buffers, which would go into pickles."""
     for tensor in tensors:
         vars(tensor).pop("_dynamo_static_input_type", None)
 
@@ -130,12 +131,12 @@ def traced_code() -> list[CodeType]:
 
 
 def traced_objects() -> list[object]:
-    """The Python objects that the code being traced has touched."""
+    """Return the Python objects that the code being traced has touched."""
     return list(InstructionTranslator.current_tx().output.side_effects.keepalive)
 
 
-def failure_in(error: BaseException) -> tuple[str, list[Any]]:
-    """Give the first line of Dynamo's message, and the frames of the code that it was tracing."""
+def failure_in(error: BaseException) -> tuple[str, list[traceback.FrameSummary]]:
+    """Return the first line of Dynamo's message, and the frames of the code that it was tracing."""
     inner = getattr(error, "inner_exception", error)
     return (str(inner).strip() or type(inner).__name__).splitlines()[0], getattr(error, "real_stack", None) or []
 
@@ -149,7 +150,7 @@ def is_a_higher_order_operator(function: object) -> bool:
 
 
 def draws_from_numpy(function: object) -> bool:
-    """Whether Dynamo has put this in place of one of NumPy's random functions."""
+    """True if Dynamo has put this function in place of one of NumPy's random functions."""
     return getattr(getattr(function, "f", function), "__module__", None) == "torch._numpy.random"
 
 
@@ -168,6 +169,6 @@ def storage_of(fake: Tensor) -> int:
     return int(fake.untyped_storage()._cdata)
 
 
-def expression_of(size: Any) -> Any:
-    """A number, or SymPy's expression for one."""
+def expression_of(size: object) -> Any:
+    """Return SymPy's expression for a symbolic number. Any other value is returned as it is."""
     return size.node.expr if isinstance(size, (torch.SymInt, torch.SymBool, torch.SymFloat)) else size

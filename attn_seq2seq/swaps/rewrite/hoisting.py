@@ -1,4 +1,4 @@
-"""Work on steady tensors that a loop does once, though each step's own code would have repeated it.
+"""Do the work on steady tensors once per loop, though each step's own code would have repeated it.
 
 Each step may have a backward pass of its own, so the first must not free what the work saved. Nor may that outlive the
 steps. So the work's autograd graph is kept apart, in a *loan*, which each step saves as it would its own tensors.
@@ -15,25 +15,26 @@ from torch.nn import functional
 
 from ...ops import compat
 from ...ops.loops import pin
+from .forms import Convolution
 
 
-def project(input: Tensor, weight: Tensor, bias: Tensor | None, convolution: tuple[Any, ...] | None) -> Tensor:
+def project(input: Tensor, weight: Tensor, bias: Tensor | None, convolution: Convolution | None) -> Tensor:
     if convolution is None:
         return compat.linear(input.contiguous(), weight, bias)  # or torch may run one product per source
-    convolve: Any = functional.conv1d if input.dim() == 3 else functional.conv2d
-    return convolve(input, weight, bias, *convolution)  # type: ignore[no-any-return]
+    convolve: Callable[..., Tensor] = functional.conv1d if input.dim() == 3 else functional.conv2d
+    return convolve(input, weight, bias, *convolution)
 
 
 class HoistedGraph:
-    """The two ends of one piece of hoisted work."""
+    """A `HoistedGraph` holds the autograd edges of the result and the inputs of work that is done once per loop."""
 
     def __init__(self, result: Tensor, inputs: Sequence[Tensor]) -> None:
         self.result = get_gradient_edge(result)
         self.inputs = [get_gradient_edge(tensor) for tensor in inputs]
 
 
-def hoist(function: Callable[..., Tensor], *args: Any, **kwargs: Any) -> tuple[Tensor, HoistedGraph | None]:
-    """The function's result, and the graph that must be lent for as long as a gradient may reach that."""
+def hoist(function: Callable[..., Tensor], *args: object, **kwargs: object) -> tuple[Tensor, HoistedGraph | None]:
+    """Return the function's result, and its autograd graph, which must live while a gradient may reach the result."""
     wanted = {id(tensor): tensor for tensor in compat.tensors_in((args, kwargs)) if tensor.requires_grad}
     if not (wanted and torch.is_grad_enabled()):
         return function(*args, **kwargs), None
@@ -65,14 +66,14 @@ class _Hoisted(torch.autograd.Function):
 
 
 def new_loan() -> Any:
-    """An empty tensor with a list of `graphs`, since only a tensor can be saved for backward."""
+    """Return an empty tensor with a list of `graphs`, since only a tensor can be saved for backward."""
     loan: Any = torch.empty(0, device="cpu")
     loan.graphs = []
     return loan
 
 
 def lend(loan: Any, *results: Tensor) -> tuple[Tensor, ...]:
-    """Give aliases of the results that keep the loan until their backward pass has ended."""
+    """Return aliases of the results, which keep the loan's graphs alive until their backward pass has ended."""
     return _Lend.apply([loan], *results) if loan.graphs else results
 
 
@@ -88,7 +89,7 @@ class _Lend(torch.autograd.Function):
         return aliases
 
     @staticmethod
-    def backward(ctx: Any, *upstream: Any) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, *upstream: Tensor | None) -> tuple[Tensor | None, ...]:
         (loan,) = ctx.saved_tensors
         compat.after_this_backward_pass(loan.graphs.copy)  # the pass now holds them
         return None, *upstream

@@ -1,4 +1,4 @@
-"""What one loop keeps between the calls of a named step."""
+"""Keep the work that the calls of a named step share within one loop."""
 
 import functools
 import weakref
@@ -12,20 +12,24 @@ from ...ops import compat, gate, loops
 from ...ops.attention.memory import AttentionMemory
 from ...ops.modes import is_capturing
 from . import edits, halves, hoisting
+from .forms import Convolution
 from .sightings import is_prefix
 
 
 class _Site(NamedTuple):
-    """A projection or a memory. It serves other traces of the step too, and a batch that has shrunk."""
+    """A `_Site` caches one result, such as a projection. It also serves the step's other traces, and a shrunk batch."""
 
     marks: list[Hashable]
     shape: torch.Size
     strides: tuple[int, ...]
-    value: Any
+    value: object
 
 
 class LoopWork:
-    """The first argument of `once`. It lasts while the steady tensors stay the same, and holds none of the caller's."""
+    """`LoopWork` caches what a plan's `once` computes, and is that function's first argument.
+
+    It lasts while the steady tensors stay the same, and holds none of the caller's tensors except parameters.
+    """
 
     def __init__(self, name: str, identity: list[Hashable], steady: Sequence[Tensor], ending: loops.Loop) -> None:
         self.identity = identity
@@ -39,7 +43,7 @@ class LoopWork:
         self._parameters = [(own, own.untyped_storage()) for own in steady if isinstance(own, nn.Parameter)]
 
     def checks(self, steady: Sequence[Tensor], watched: Sequence[int]) -> list[Callable[[], bool]]:
-        """For each watched tensor on a CPU, a function that says whether it is unedited."""
+        """Return, for each watched tensor on a CPU, a function that says whether it is unedited."""
         watches = [(self._watches.get(number), steady[number]) for number in watched]
         return [watch.check_for(tensor) for watch, tensor in watches if isinstance(watch, edits.Fingerprint)]
 
@@ -66,22 +70,22 @@ class LoopWork:
         return once(self, *aliases)
 
     def as_parameter(self, alias: Tensor) -> Tensor:
-        """The parameter that `run_once` made this alias of, or else the alias."""
+        """Return the parameter that `run_once` made this alias of, or else the alias."""
         return self._parameter_of.get(id(alias), alias)
 
-    def hoist(self, function: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Tensor:
+    def hoist(self, function: Callable[..., Tensor], /, *args: object, **kwargs: object) -> Tensor:
         tensors = compat.tensors_in((args, kwargs))
         settings = function, compat.map_tensors(lambda _: Tensor, (args, kwargs))
         make = functools.partial(self._with_a_loan, function, *args, **kwargs)
         return self._kept(self.latest, settings, tensors, 0, make)  # type: ignore[no-any-return]
 
-    def _with_a_loan(self, function: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Tensor:
+    def _with_a_loan(self, function: Callable[..., Tensor], /, *args: object, **kwargs: object) -> Tensor:
         result, graph = hoisting.hoist(function, *args, **kwargs)
         if graph is not None:
             self.loan.graphs.append(graph)
         return result
 
-    def project(self, input: Tensor, weight: Tensor, bias: Tensor | None, convolution: Any) -> Tensor:
+    def project(self, input: Tensor, weight: Tensor, bias: Tensor | None, convolution: Convolution | None) -> Tensor:
         rows = input.dim() - 1 if convolution is None else 1
         make = functools.partial(self._with_a_loan, hoisting.project, input, weight, bias, convolution)
         whole: Tensor = self._kept(self._projections, convolution, (input, weight, bias), rows, make)
@@ -93,9 +97,14 @@ class LoopWork:
         return whole if whole.shape[0] == len(keys) else whole.select(slice(len(keys)))
 
     def _kept(
-        self, sites: dict[Hashable, Any], settings: Hashable, tensors: Sequence[Any], rows: int, make: Callable[[], Any]
+        self,
+        sites: dict[Hashable, Any],
+        settings: Hashable,
+        tensors: Sequence[Any],
+        rows: int,
+        make: Callable[[], object],
     ) -> Any:
-        """The first tensor's leading axes, so many of them, may have shrunk since the value was made."""
+        """Get or make the next site's value. A kept one still serves if the first tensor's `rows` first axes shrank."""
         batch, *parameters = tensors
         marks = [settings, _mark(batch), batch.shape[rows:]]
         marks += [None if own is None else (_mark(own), own.shape, own.stride()) for own in parameters]
@@ -107,7 +116,7 @@ class LoopWork:
 
 
 def owners_of(steady: Sequence[Tensor]) -> list[Tensor]:
-    """The caller's tensors whose death ends the loop."""
+    """Return the caller's tensors whose death ends the loop."""
     bases = [tensor if (base := compat.base_of(tensor)) is None else base for tensor in steady]
     return [base for base in bases if not isinstance(base, nn.Parameter)]
 
@@ -116,5 +125,5 @@ def _mark(tensor: Tensor) -> Hashable:
     return weakref.ref(tensor.untyped_storage()), tensor.data_ptr(), tensor.dtype, tensor.requires_grad
 
 
-def _clear(latest: dict[Hashable, Any], _: object) -> None:
+def _clear(latest: dict[Hashable, object], _: object) -> None:
     latest.clear()

@@ -1,10 +1,13 @@
-"""A named step: when it is traced, and when its own code runs. Dynamo is imported only for the first trace."""
+"""Decide when a *named step*, a method that the user named to `accelerate`, is traced and when its own code runs.
+
+Dynamo is imported only for the first trace.
+"""
 
 import collections
 import dataclasses
 import inspect
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import nn
@@ -15,6 +18,7 @@ from ...replay import Replayer, can_replay
 from .. import install, pays
 from ..base import Swap, class_method
 from . import boundary, surroundings
+from .boundary import Args, Kwargs
 from .findings import MISS, NO_GPU, Findings
 from .refusals import LongLoopError, RefusalError, state_obstacle
 
@@ -27,13 +31,13 @@ if TYPE_CHECKING:
 FIRST_CALL = "it was the first call, which may set things up"
 _MOST_TRACES = 10  # in each mode. The benchmark's styles need at most six, over batches whose sizes all change.
 _CALLS_PER_EXTRA_TRACE = 5000  # so that a rate may change at each epoch; not measured
-_MOST_LONE_TRACES = 3  # in each mode, of calls that differ from the one before, as a loop's first does
+_MOST_LONE_TRACES = 3  # in each mode, of calls that differ from the one before, as a loop's first does; not measured
 _DESCRIPTION = "traced: its attention is fused, and its key projection done once per loop, where they are found"
 
 
 @dataclasses.dataclass
 class _Attempts:
-    """What tracing has come to in one mode, such as training."""
+    """`_Attempts` counts a step's traces in one mode, such as training, and keeps the reason if tracing was refused."""
 
     traces: int = 0
     lone_traces: int = 0
@@ -51,7 +55,7 @@ class NamedStep(Swap):
         cuda_graph: bool = False,
         is_a_librarys: bool = False,
     ) -> None:
-        """A library's step is traced only to be replayed, since its attention has a swap of its own."""
+        """Swap the method `name`. A library's step is traced only for replay, since its attention has its own swap."""
         super().__init__(backend)
         self.name = name
         self.description = f"{_DESCRIPTION}; on a GPU, replayed from CUDA graphs" if cuda_graph else _DESCRIPTION
@@ -67,7 +71,7 @@ class NamedStep(Swap):
         self._traces: Traces | None = None
         self._runner: StepRunner | None = None
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return NamedStep, (self.backend, self.name, self._has_layers, self._cuda_graph, self._is_a_librarys)
 
     def with_graphs(self) -> "NamedStep":
@@ -88,7 +92,7 @@ class NamedStep(Swap):
         if self.replayer is not None:
             self.replayer.close()
 
-    def run(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    def run(self, module: nn.Module, /, *args: object, **kwargs: object) -> object:
         reference = None if self._runner is None else self._runner.history.shortcut
         shortcut = None if reference is None else reference()
         if shortcut is not None:
@@ -114,15 +118,15 @@ class NamedStep(Swap):
         self.findings.note_own_code()
         return result
 
-    def _run_traced(self, attempts: _Attempts, module: nn.Module, args: Any, kwargs: Any) -> Any:
-        """The call's result from a trace that fits it, or `MISS`."""
+    def _run_traced(self, attempts: _Attempts, module: nn.Module, args: Args, kwargs: Kwargs) -> object:
+        """Return the call's result from a trace that fits it, or `MISS` if none does."""
         result = MISS
         if self._traces is not None:
             result = self._traces.call(self._run_graph, getattr(type(module), self.name), module, args, kwargs)
         attempts.has_just_missed = result is MISS
         return result
 
-    def _run_graph(self, trace: "Trace", inputs: Sequence[Any]) -> Any:
+    def _run_graph(self, trace: "Trace", inputs: Sequence[object]) -> object:
         assert self._runner is not None
         self._traced_calls += 1
         route, results = self._runner.run(trace, inputs)
@@ -131,7 +135,7 @@ class NamedStep(Swap):
             self.on_traced_call(route.plan, route.why_not_replayed)
         return results
 
-    def _run_own_code(self, reason: str, module: nn.Module, args: Any, kwargs: Any) -> Any:
+    def _run_own_code(self, reason: str, module: nn.Module, args: Args, kwargs: Kwargs) -> object:
         if self.listener is not None:
             self.listener(reason)
         return boundary.call_bounded(class_method(module, self.name), args, kwargs)
@@ -139,7 +143,7 @@ class NamedStep(Swap):
     def _tracing_obstacle(
         self, module: nn.Module, attempts: _Attempts, is_lone: bool, arguments: Sequence[object]
     ) -> str | None:
-        """Why this call is not to be traced, though a later one may be."""
+        """Say why this call is not to be traced, though a later one may be, or return None."""
         if self._is_a_librarys and not can_replay(next(module.parameters())):
             return NO_GPU
         if not self._was_called:
@@ -158,7 +162,9 @@ class NamedStep(Swap):
             return "FSDP manages it"
         return "Dynamo is disabled" if compat.dynamo_is_disabled() else None
 
-    def _trace_and_run(self, attempts: _Attempts, is_lone: bool, module: nn.Module, args: Any, kwargs: Any) -> Any:
+    def _trace_and_run(
+        self, attempts: _Attempts, is_lone: bool, module: nn.Module, args: Args, kwargs: Kwargs
+    ) -> object:
         refusal = None
         if self._traces is None:
             refusal = self._start(module)
@@ -192,7 +198,7 @@ class NamedStep(Swap):
         return None
 
     def _add_trace(
-        self, attempts: _Attempts, is_lone: bool, module: nn.Module, args: Any, kwargs: Any
+        self, attempts: _Attempts, is_lone: bool, module: nn.Module, args: Args, kwargs: Kwargs
     ) -> RefusalError | None:
         assert self._traces is not None
         function = inspect.getattr_static(type(module), self.name)
@@ -213,7 +219,7 @@ class NamedStep(Swap):
         return None
 
     def _fall_back_to_its_parts(self, module: nn.Module, refusal: RefusalError) -> None:
-        """Name the modules and methods that this one calls."""
+        """Make a step of each module and method that the refused one calls."""
         parts = list(surroundings.parts_called_by(module, self.name))
         for part, name in parts:
             if install.swap_of(part, name) is None:
@@ -225,7 +231,7 @@ class NamedStep(Swap):
 
 
 class InferredStep(NamedStep):
-    """A part of a named step that could not be traced whole. A copy of the model finds its parts again."""
+    """An `InferredStep` is a part of a named step that could not be traced whole. Copies of the model find it anew."""
 
     is_copied = False
     _last_addresses: frozenset[int] = frozenset()

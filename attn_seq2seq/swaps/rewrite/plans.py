@@ -1,4 +1,4 @@
-"""A plan: the functions that run one program at one set of sizes, and what they need."""
+"""Write a *plan*: the functions that run one traced program at one set of sizes."""
 
 import contextlib
 import functools
@@ -18,7 +18,9 @@ from .refusals import is_patched
 
 
 class Plan:
-    """`once(loop, *steady inputs)` gives what is shared, and `each(*shared, *inputs)` the step's results.
+    """A `Plan` splits a step into a function that runs once per loop, and one that runs at each step.
+
+    `once(loop, *steady inputs)` gives what is shared, and `each(*shared, *inputs)` the step's results.
 
     In a replayed plan `each` takes and gives only tensors: those at `varying_at`, of which it edits copies. Then
     `after(*its results, *inputs)` copies the edits back, and gives the step's results.
@@ -27,7 +29,7 @@ class Plan:
     def __init__(
         self, program: Program, inputs: Sequence[Any], steady: Sequence[int] | None, options: PlanOptions
     ) -> None:
-        """`steady` has the places of the steady inputs. If it is None, every node runs as it was written."""
+        """Write the plan. `steady` has the steady inputs' indices; if it is None, every node runs as it was written."""
         self.program = program
         # A name that holds its loop gains little from one call to the next, and its tensors may be refilled between.
         lifetime = Lifetime.CALL if program.holds_its_loop else Lifetime.LOOP
@@ -77,7 +79,7 @@ class Plan:
 
 
 def replay_obstacle(program: Program) -> str | None:
-    """Why no plan of this program can be replayed, if that shows in its graph."""
+    """Say why no plan of this program can be replayed, or return None if its graph shows no reason."""
     if any(node not in program.facts for node in program.nodes[-1].all_input_nodes if node in program.storage):
         return "it reshapes a result in place, or a result's shape depends on values"
     if any(name_of(node) in ("item", "tolist") for node in program.nodes):
@@ -93,7 +95,7 @@ def replay_obstacle(program: Program) -> str | None:
     return None
 
 
-def _picker(places: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
+def _picker(places: Sequence[int]) -> Callable[[Sequence[object]], Sequence[Any]]:
     """Return a function in C that gives the items at these places. For one place, `itemgetter` would give no tuple."""
     if len(places) > 1:
         return operator.itemgetter(*places)
@@ -101,18 +103,21 @@ def _picker(places: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
 
 
 def _is_copied(matches: Matches, at: int) -> bool:
-    """Whether a replay works from a copy of this steady input, or from something that it has made of it once."""
+    """True if a replay works from a copy of this steady input, or from something that it has made of it once."""
     node = matches.program.inputs[at]
     return node not in matches.program.parameters or any(matches.lifetimes.get(user) for user in node.users)
 
 
-def _undoing_modes(each: Callable[..., Any], *arguments: object) -> Any:
+def _undoing_modes(each: Callable[..., object], *arguments: object) -> object:
     with contextlib.ExitStack() as modes:
         return each(modes, *arguments)
 
 
 def _root_of(program: Program, node: Node) -> Node:
-    """A result that shares its memory with an input or another result is made outside the graph, from this."""
+    """Return the node from which a result is rebuilt outside the CUDA graph.
+
+    That is the result's own node, unless it shares its memory with an input or another result.
+    """
     others = [*program.inputs, *program.nodes[-1].all_input_nodes]
     if sum(program.storage.get(other) == program.storage[node] for other in others) < 2:
         return node
@@ -122,8 +127,8 @@ def _root_of(program: Program, node: Node) -> Node:
     return node
 
 
-def _write_after(planner: Planner) -> tuple[Callable[..., Any], tuple[Variable, ...]]:
-    """Write `after`, and give it with the results that it takes from `each`."""
+def _write_after(planner: Planner) -> tuple[Callable[..., object], tuple[Variable, ...]]:
+    """Write `after`, and return it with the results that it takes from `each`."""
     program = planner.program
     writer = Writer()
     outside = {node: writer.variable("input") for node in program.inputs}

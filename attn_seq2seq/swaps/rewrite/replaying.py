@@ -1,4 +1,4 @@
-"""Which calls of a named step are replayed from CUDA graphs."""
+"""Decide which calls of a named step are replayed from CUDA graphs."""
 
 import threading
 import weakref
@@ -26,9 +26,8 @@ class _LastCall(threading.local):
     def __init__(self) -> None:
         self.elements: dict[str, int] = {}  # of each input, by its name
         self.has_shrunk = False
-        self.results: list[
-            tuple[weakref.ref[Tensor], dict[int, Any]]
-        ] = []  # that the step also reads, with their hooks
+        # These are the results that the step also reads, with their hooks.
+        self.results: list[tuple[weakref.ref[Tensor], dict[int, object]]] = []
         self.numbers: dict[Program, list[object]] = {}
 
 
@@ -40,7 +39,7 @@ class ReplayChoice:
         self._obstacles: dict[Program, str | None] = {}
 
     def obstacle(self, program: Program, inputs: Sequence[Any], has_new_inputs: bool) -> str | None:
-        """Why this call is not to be replayed, if that is so."""
+        """Say why this call is not to be replayed, or return None if it is."""
         if self._replayer is None:
             return NOT_ASKED_FOR
         if not can_replay(inputs[program.like_at]):
@@ -66,7 +65,7 @@ class ReplayChoice:
         )
 
     def note_results(self, program: Program, results: Sequence[Any]) -> None:
-        """Keep some in sight, so that the next call can tell whether the caller wants their gradients."""
+        """Watch the results that the step also reads, so the next call can tell if the caller wants their gradients."""
         if self._replayer is not None and torch.is_grad_enabled():
             inner = [results[at] for at in program.results_read_inside if results[at].requires_grad]
             self._last.results = [(weakref.ref(result), hooks_of(result)) for result in inner]
@@ -76,7 +75,7 @@ class ReplayChoice:
         return self._replayer.start(plan.each, shared, trace=plan.key)
 
     def has_been_refused(self, plan: Plan) -> bool:
-        """Ask after a replayed call. What is refused at one set of sizes is refused at all."""
+        """True if replay has refused the plan, which then holds for its program at all sizes. Ask after a replay."""
         assert self._replayer is not None
         refusals = self._replayer.log.refusals
         if not refusals or plan.key not in refusals:
@@ -85,11 +84,11 @@ class ReplayChoice:
         return True
 
     def end_loop(self) -> None:
-        """The next call may have other sizes and numbers, and still be replayed."""
+        """Forget this loop's sizes and numbers, so that the next call may have others and still be replayed."""
         self._last.elements, self._last.has_shrunk, self._last.numbers = {}, False, {}
 
     def _has_shrunk(self, elements: dict[str, int]) -> bool:
-        """Whether every input has lost the same share of its elements, now or earlier in this loop."""
+        """True if every input has lost the same share of its elements, now or earlier in this loop."""
         last = self._last
         if elements != last.elements:
             shares = {

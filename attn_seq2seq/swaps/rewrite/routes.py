@@ -1,4 +1,4 @@
-"""A plan within one loop, and the quick check by which the loop's later calls take it again."""
+"""Bind a plan to one loop as a *route*, and check quickly whether the loop's later calls may take it again."""
 
 import itertools
 import operator
@@ -19,12 +19,12 @@ _address_of = Tensor.data_ptr
 
 
 class OtherInputsError(Exception):
-    """Stops a call that a route does not serve, before it has any effect."""
+    """This error stops a call that a route does not serve, before it has any effect."""
 
 
 class StepRoute:
-    def __init__(self, plan: Plan, shared: Sequence[Any], obstacle: str | None, loan: Any = None) -> None:
-        """`shared` is what the plan's `once` gave. `obstacle` says why the route is not replayed."""
+    def __init__(self, plan: Plan, shared: Sequence[object], obstacle: str | None, loan: Any = None) -> None:
+        """Bind the plan to `shared`, which its `once` returned. `obstacle` says why the route is not replayed."""
         self.plan = plan
         self.obstacle = obstacle
         self.replay_loop: ReplayLoop | None = None
@@ -36,14 +36,14 @@ class StepRoute:
     def why_not_replayed(self) -> str | None:
         return self.obstacle if self.replay_loop is None else self.replay_loop.refusal
 
-    def run(self, inputs: Sequence[Any]) -> Any:
+    def run(self, inputs: Sequence[object]) -> Any:
         plan = self.plan
         if self.replay_loop is None:
             return plan.each(*self._shared, *inputs)
         results = self.replay_loop(*plan.varying_of(inputs))
         return plan.after(*hoisting.lend(self._loan, *results), *inputs)
 
-    def repeat(self, *inputs: Any) -> Any:
+    def repeat(self, *inputs: object) -> object:
         """Replay one more step, for a caller that has compared the `readers` of the replayed loop."""
         plan = self.plan
         if not self._has_these(inputs) or (plan.program.edited_at and edits_an_alias(plan.program, inputs)):
@@ -54,7 +54,7 @@ class StepRoute:
             results = hoisting.lend(self._loan, *results)
         return plan.after(*results, *inputs)
 
-    def settle(self, inputs: Sequence[Any], work: LoopWork) -> None:
+    def settle(self, inputs: Sequence[object], work: LoopWork) -> None:
         """Note a second call in a row that took this route. Later ones need only bring the very same tensors."""
         plan = self.plan
         steady = plan.steady_of(inputs)
@@ -66,14 +66,14 @@ class StepRoute:
         self._checks: list[Callable[[], bool]] = work.checks(steady, plan.watched)
         self.is_settled = bool(batch)  # with none, go on looking for tensors that are steady
 
-    def serves(self, program: Program, inputs: Sequence[Any]) -> bool:
+    def serves(self, program: Program, inputs: Sequence[object]) -> bool:
         return self.is_settled and program is self.plan.program and self._has_these(inputs)
 
-    def _has_these(self, inputs: Sequence[Any]) -> bool:
+    def _has_these(self, inputs: Sequence[object]) -> bool:
         """Return True if the call has the sizes and the unedited steady tensors that the route was settled on."""
         return self._marks_of(inputs) == self._marks and not self._dead and all(map(operator.call, self._checks))
 
-    def _marks_of(self, inputs: Sequence[Any]) -> list[object]:
+    def _marks_of(self, inputs: Sequence[object]) -> list[object]:
         """Describe the call's sizes and steady tensors. Every step asks, so each loop here runs in C."""
         steady = self.plan.steady_of(inputs)
         versions = map(compat.version_of, itertools.compress(steady, self._versioned))

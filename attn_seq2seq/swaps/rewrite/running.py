@@ -1,4 +1,4 @@
-"""Running the calls of one named step, each from the plan for its trace, its sizes and its steady tensors."""
+"""Run the calls of one named step, each from the plan for its trace, its sizes and its steady tensors."""
 
 import collections
 import contextlib
@@ -25,7 +25,7 @@ from .shortcut import Shortcut
 from .sightings import Sighting, Sightings, check_hooks
 from .trace import Trace
 
-_MOST_PLANS = 1024  # as many as there may be graphs
+_MOST_PLANS = 1024  # as many as there may be graphs; not measured
 
 
 class _ThreadHistory(threading.local):
@@ -44,7 +44,7 @@ class StepRunner:
         self.history = _ThreadHistory()
         self._plans: collections.OrderedDict[Hashable, Plan] = collections.OrderedDict()
 
-    def run(self, trace: Trace, inputs: Sequence[Any]) -> tuple[StepRoute, Any]:
+    def run(self, trace: Trace, inputs: Sequence[Any]) -> tuple[StepRoute, object]:
         """Run one call of a traced graph, and return the route that it took and the results."""
         self.history.shortcut = None  # this call may learn what the shortcut does not know
         program = trace.program
@@ -147,9 +147,9 @@ class StepRunner:
         return route
 
     def _work(self, plan: Plan, steady: list[Tensor], like: Tensor) -> LoopWork:
-        """Give the present loop's work, or start a new loop if these are other tensors."""
+        """Return the present loop's work, or start a new loop if the steady tensors are not that loop's."""
         sightings = self.history.sightings.latest
-        identity = [
+        identity: list[Hashable] = [
             sightings.get(plan.program.names[at]) or (id(own), gate.version(own), own.data_ptr(), own.requires_grad)
             for at, own in zip(plan.steady_at, steady, strict=True)
         ]
@@ -164,7 +164,7 @@ class StepRunner:
         owners = [own if torch.is_grad_enabled() else own.untyped_storage() for own in owners_of(steady)]
         return loops.keep_at(self, None, like, owners, functools.partial(self._start, identity, steady))
 
-    def _start(self, identity: list[Any], steady: list[Tensor], loop: loops.Loop) -> LoopWork:
+    def _start(self, identity: list[Hashable], steady: list[Tensor], loop: loops.Loop) -> LoopWork:
         ending = self.history.ending = loops.Loop()
         work = LoopWork(self._name, identity, steady, ending)
         hooks = [each.hooks for each in identity if isinstance(each, Sighting)]
@@ -172,7 +172,9 @@ class StepRunner:
         return work
 
 
-def _end_in_backward(loop: loops.Loop, work: weakref.ref[LoopWork], hooks: list[Any], name: str) -> None:
+def _end_in_backward(
+    loop: loops.Loop, work: weakref.ref[LoopWork], hooks: list[list[dict[int, object]]], name: str
+) -> None:
     if (alive := work()) is not None:
         alive.compare_on_the_device()
     loop.end()

@@ -1,15 +1,15 @@
-"""The quick way through a loop's replayed steps.
+"""Run a loop's later replayed steps with fewer checks.
 
 On a GPU such a step costs only its host time, and much of that would go to working out again what the step before it
 found. A `Shortcut` instead compares all that this answer rested on. If anything differs, the call goes the usual way.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from torch import nn
 
 from ...ops.modes import Reader, Readings
+from .boundary import Args, Kwargs
 from .findings import MISS
 from .refusals import state_readers
 from .routes import OtherInputsError, StepRoute
@@ -18,7 +18,7 @@ from .trace import Trace
 
 class Shortcut:
     def __init__(self, trace: Trace, route: StepRoute, loop_readers: Sequence[Reader]) -> None:
-        """Make one just after a call has taken this trace and this route."""
+        """Record the present state. Make a `Shortcut` just after a call has taken this trace and this route."""
         self.route = route
         self._guards = trace.guards
         self._fits = trace.fits
@@ -31,7 +31,7 @@ class Shortcut:
         is_replayed = route.is_settled and route.why_not_replayed is None
         return is_replayed and not (trace.draws_before_the_graph or trace.program.host_numbers_at)
 
-    def call(self, method: Callable[..., Any], module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def call(self, method: Callable[..., object], module: nn.Module, args: Args, kwargs: Kwargs) -> object:
         """Return the method's result, or `MISS` if the call must go the usual way. It has then had no effect."""
         frame = {"function": method, "module": module, "args": args, "kwargs": kwargs}
         if not (self._readings.holds() and self._fits(frame) and self._guards() is not None):

@@ -1,15 +1,14 @@
-"""Check and run one of Dynamo's traces directly, since its own way in costs more than a replayed step does."""
+"""Check and run one of Dynamo's traces directly, since Dynamo's frame evaluation costs more than a replayed step."""
 
 import weakref
 from collections.abc import Callable, Sequence
 from types import CodeType, FunctionType
-from typing import Any
 
 from ...ops.modes import Reader
 from . import compat
 from .program import Program
 
-Frame = dict[str, Any]  # the arguments of the function that was traced, by name
+Frame = dict[str, object]  # the arguments of the function that was traced, by name
 
 
 class Trace:
@@ -23,7 +22,7 @@ class Trace:
         bytecode: CodeType,
         methods: Sequence[Reader],
     ) -> None:
-        """`methods` give the methods that were traced, since the guards would not notice a patch of one."""
+        """Keep a trace. `methods` look up the methods that it traced, since its guards would not notice a patch."""
         self.program = program
         self.methods = methods
         self.fits: Callable[[Frame], bool] = guards.root.check
@@ -33,6 +32,6 @@ class Trace:
         self._globals = compat.globals_for(entry)
         self._graph_name = compat.graph_name_in(bytecode)
 
-    def calling(self, run_graph: Callable[..., Any]) -> Callable[..., Any]:
+    def calling(self, run_graph: Callable[..., object]) -> Callable[..., object]:
         """Return the bytecode as a function of a frame's values, with `run_graph(*inputs)` in the graph's place."""
         return FunctionType(self._bytecode, {**self._globals, self._graph_name: run_graph})

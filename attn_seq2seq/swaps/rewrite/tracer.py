@@ -1,4 +1,4 @@
-"""Dynamo as a tracer. It enters only in a plain state, traces a step whole, and accepts only a plain graph."""
+"""Trace a step with Dynamo. Tracing starts only in a plain state, takes the step whole, and needs a plain graph."""
 
 import collections
 import contextlib
@@ -19,6 +19,7 @@ from torch import Tensor, fx, nn
 from ...ops.compat import constant_in_a_graph
 from ...ops.modes import Reader, Readings
 from . import compat
+from .boundary import Args, Kwargs
 from .findings import MISS
 from .lists import AppendedLists, ListsByName
 from .nodes import line_of, reads_of
@@ -26,9 +27,10 @@ from .program import Program
 from .refusals import LongLoopError, RefusalError, check_code, users_line
 from .trace import Frame, Trace
 
-MOST_STEPS = 64  # of a loop within one trace. Each takes Dynamo about a fifth of a second, on a Zen 3.
-_READS_IN_ONE_STEP = 4  # of a tensor that only one step has, at most
-Runner = Callable[[Trace, Sequence[Any]], Any]
+# Dynamo takes about a fifth of a second for each step of a loop, on a Zen 3. No other cap was measured.
+MOST_STEPS = 64  # of a loop within one trace
+_READS_IN_ONE_STEP = 4  # of a tensor that only one step has, at most; not measured
+Runner = Callable[[Trace, Sequence[object]], object]
 _tracing = threading.RLock()  # filters of warnings, and some of torch's settings, belong to the whole process
 
 
@@ -43,10 +45,10 @@ _current = _CallOnThisThread()
 
 
 class _TracedError(Exception):
-    """Stops the call that was traced before it has any effect. Its argument is the `Program`."""
+    """This error stops a call once it is traced, before it has any effect. Its argument is the `Program`."""
 
 
-def _entry(function: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any) -> Any:
+def _entry(function: Callable[..., object], module: nn.Module, args: Args, kwargs: Kwargs) -> object:
     if not torch.compiler.is_dynamo_compiling():
         return MISS
     _limit_loops()
@@ -55,7 +57,7 @@ def _entry(function: Callable[..., Any], module: nn.Module, args: Any, kwargs: A
 
 
 class Traces:
-    """The traces of one method of one class, for all its instances."""
+    """`Traces` holds the traces of one method of one class, for all its instances."""
 
     def __init__(self) -> None:
         self._start_again()
@@ -73,10 +75,12 @@ class Traces:
         self._methods: dict[tuple[type, str], Reader] = {}  # each looks up a method that was traced
         self._unpatched = Readings([])
         self._lists = AppendedLists()
-        self._known: list[tuple[Trace, Callable[..., Any]]] = []  # with their functions; the last to fit comes first
+        self._known: list[tuple[Trace, Callable[..., object]]] = []  # with their functions; the last to fit comes first
 
-    def call(self, runner: Runner, function: Any, module: nn.Module, args: Any, kwargs: Any) -> Any:
-        """The method's result, with `runner` in place of the graph; or `MISS`."""
+    def call(
+        self, runner: Runner, function: Callable[..., object], module: nn.Module, args: Args, kwargs: Kwargs
+    ) -> object:
+        """Return the method's result, with `runner` in place of the graph, or `MISS` if no trace fits the call."""
         if not self._unpatched.holds():  # Dynamo would not notice
             self._start_again()
         frame = {"function": function, "module": module, "args": args, "kwargs": kwargs}
@@ -85,7 +89,7 @@ class Traces:
         with self._lists.set_aside(module):
             return self._run(runner, frame)
 
-    def _run(self, runner: Runner, frame: Frame) -> Any:
+    def _run(self, runner: Runner, frame: Frame) -> object:
         known = self._known
         for at, (trace, function) in enumerate(known):
             if trace.fits(frame) and trace.guards() in compat.cached_for(self._entry):
@@ -102,7 +106,9 @@ class Traces:
     def last_change(self) -> str:
         return compat.last_failed_guard(self._entry.__code__)
 
-    def add(self, function: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any) -> Program | RefusalError:
+    def add(
+        self, function: Callable[..., object], module: nn.Module, args: Args, kwargs: Kwargs
+    ) -> Program | RefusalError:
         """Trace this call, without running it."""
         while True:
             lists = self._lists.names
@@ -113,7 +119,9 @@ class Traces:
                 gc.collect()  # a failed trace holds its batch in a cycle
                 return outcome
 
-    def _trace(self, function: Any, module: nn.Module, args: Any, kwargs: Any) -> Program | RefusalError:
+    def _trace(
+        self, function: Callable[..., object], module: nn.Module, args: Args, kwargs: Kwargs
+    ) -> Program | RefusalError:
         with (
             _tracing,
             _quiet(),
@@ -159,12 +167,12 @@ class Traces:
             raise RefusalError("its lists must be set aside")
 
 
-@functools.lru_cache(maxsize=256)
+@functools.lru_cache(maxsize=256)  # bounds the methods whose traces are shared; not measured
 def traces_of(kind: type, name: str) -> Traces:
     return Traces()
 
 
-def _backend(module: fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
+def _backend(module: fx.GraphModule, inputs: list[object]) -> Callable[..., object]:
     try:
         code, objects = compat.traced_code(), compat.traced_objects()
         check_code(code, objects)
@@ -180,20 +188,21 @@ def _backend(module: fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
     return stop
 
 
-def _run_graph(trace: Trace, *inputs: object) -> Any:
+def _run_graph(trace: Trace, *inputs: object) -> object:
     assert _current.runner is not None
     return _current.runner(trace, inputs)
 
 
 @constant_in_a_graph
 def _limit_loops() -> None:
-    """Dynamo runs this as it starts to trace. It would unroll a loop of any length."""
+    """Stop a trace at a loop of over `MOST_STEPS` steps, which Dynamo would unroll. Dynamo runs this as it starts."""
     graph: Any = compat.graph_being_traced()
     create_node = graph.create_node
     reads: collections.Counter[object] = collections.Counter()
-    counts: collections.deque[int] = collections.deque(maxlen=16)  # one line may read a tensor twice in each step
+    # One line may read a tensor twice in each step, so several counts must agree. How many was not measured.
+    counts: collections.deque[int] = collections.deque(maxlen=16)
 
-    def create_and_count(*args: Any, **kwargs: Any) -> Any:
+    def create_and_count(*args: object, **kwargs: object) -> object:
         last = next(iter(reversed(graph.nodes)), None)
         if last is not None and last not in reads:
             found = reads_of(last)
@@ -209,7 +218,7 @@ def _limit_loops() -> None:
 
 @contextlib.contextmanager
 def _quiet() -> Iterator[None]:
-    """Torch logs and warns as it traces. The user gets one warning of ours, or their own code's error."""
+    """Silence torch's logs and warnings during a trace. The user gets one warning of ours, or their code's error."""
     thread = threading.get_ident()
 
     def is_shown(record: logging.LogRecord) -> bool:
