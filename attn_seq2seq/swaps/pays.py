@@ -20,7 +20,7 @@ from ..ops.cells.affine import thin_kernels, thin_row_counts
 from ..ops.cells.step import Cell
 from ..ops.modes import autocast_dtype, in_backward, is_capturing, is_recording
 
-TOO_SMALL = 'at these sizes "auto" expects no gain'
+TOO_SMALL = "no gain is expected at these sizes"
 
 
 class Verdict(enum.Enum):

@@ -242,7 +242,7 @@ model = named.Loop()
 attn_seq2seq.accelerate(model, attention="attention")
 with named.calls_of(model.attention) as calls:
     model(torch.randn(3, 7, named.E)).sum().backward()
-assert any("expects no gain" in reason for reason in calls) and "torch._dynamo" not in sys.modules
+assert any("no gain is expected" in reason for reason in calls) and "torch._dynamo" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", program], env=child_environment(), cwd=ROOT / "tests/accelerate", check=True)
 
