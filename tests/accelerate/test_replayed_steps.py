@@ -205,26 +205,47 @@ def test_a_step_that_cannot_be_replayed_is_still_fused_and_gets_one_warning(grap
     assert [reason in str(each.message) for each in caught] == [True] and found_in(fast, "step") == ALL_PARTS
 
 
-@pytest.mark.parametrize("watch", [torch.Tensor.retain_grad, lambda weights: weights.register_hook(torch.sign)])
-def test_weights_whose_gradient_is_watched_keep_all_of_it(graphs, watch):
-    class Watching(Loop):
-        def step(self, state, encoded):
-            weights = self.attention.weights(self.attention.scores(state, encoded))
-            return self.cell((weights[..., None] * encoded).sum(1), state), weights
+class Watching(Loop):
+    def step(self, state, encoded):
+        weights = self.attention.weights(self.attention.scores(state, encoded))
+        return self.cell((weights[..., None] * encoded).sum(1), state), weights
 
-        def forward(self, encoded):
-            state, self.alignment = encoded.mean(1), []
-            for _ in range(T):
-                state, weights = self.step(state, encoded)
-                watch(weights)
-                self.alignment.append(weights)
-            return state
+    def forward(self, encoded, watch=None, steps=T):
+        state, self.alignment = encoded.mean(1), []
+        for at in range(steps):
+            state, weights = self.step(state, encoded)
+            if watch is not None:
+                watch(weights, at)
+            self.alignment.append(weights)
+        return state, torch.stack(self.alignment).square()
 
+
+def watching(watch, steps=T):
     def program(model):
-        return train(model), [weights.grad for weights in model.alignment if weights.retains_grad]
+        trained = train(model, lambda own, encoded: own(encoded, watch, steps))
+        return trained, [weights.grad for weights in model.alignment if weights.retains_grad]
 
+    return program
+
+
+every_watch = pytest.mark.parametrize("watch", [torch.Tensor.retain_grad, lambda own: own.register_hook(torch.sign)])
+
+
+@every_watch
+def test_weights_whose_gradient_is_watched_keep_all_of_it(graphs, watch):
     with pytest.warns(RuntimeWarning, match="gradient is hooked or retained"):
-        assert_replayed(graphs, 0, program, *replayed_twins(Watching()))
+        assert_replayed(graphs, 0, watching(lambda weights, _: watch(weights)), *replayed_twins(Watching()))
+
+
+@every_watch
+def test_weights_that_are_first_watched_late_in_a_loop_end_the_replays(graphs, watch):
+    plain, fast = replayed_twins(Watching())
+    assert_replayed(graphs, 16, watching(None, 8), plain, fast)
+    program = watching(lambda weights, at: at > 5 and watch(weights), 8)
+    with pytest.warns(RuntimeWarning, match="gradient is hooked or retained") as caught:
+        program(fast)
+        assert "in this backward pass" in str(caught[0].message)
+        assert_replayed(graphs, 0, program, plain, fast)
 
 
 def test_a_numpy_scalar_is_no_obstacle(graphs):

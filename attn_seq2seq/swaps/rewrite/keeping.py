@@ -35,6 +35,7 @@ class LoopWork:
         self.identity = identity
         self.loan = hoisting.new_loan()
         self.latest: dict[Hashable, Any] = {}  # all that holds the batch's storage
+        self.returned: list[weakref.ref[Tensor]] = []  # results of replayed steps that those steps also used
         self._name = name
         self._ending = ending
         self._projections: dict[Hashable, _Site] = {}

@@ -58,6 +58,7 @@ class Plan:
             used = [at for at, variable in enumerate(given) if variable.name in read and at not in program.sizes]
             self.varying_at = [at for at in used if at not in steady]
             self.varying_of = _picker(self.varying_at)
+            self.inner_results_of = _picker(program.results_read_inside)
             watched |= {program.inputs[at] for at in steady if given[at].name in read_once or _is_copied(matches, at)}
             shared += [given[at] for at in used if at in steady]
             read_once |= {variable.name for variable in shared}

@@ -1,5 +1,6 @@
 """Decide which calls of a named step are replayed from CUDA graphs."""
 
+import operator
 import threading
 import weakref
 from collections.abc import Sequence
@@ -9,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...ops import compat
 from ...replay import Replayer, ReplayLoop, can_replay
 from .findings import NO_GPU
 from .plans import Plan, replay_obstacle
@@ -69,6 +71,13 @@ class ReplayChoice:
         if self._replayer is not None and torch.is_grad_enabled():
             inner = [results[at] for at in program.results_read_inside if results[at].requires_grad]
             self._last.results = [(weakref.ref(result), hooks_of(result)) for result in inner]
+
+    def check_results(self, returned: Sequence[weakref.ref[Tensor]]) -> None:
+        """End the replays, with a warning, if a backward pass has met a watched result of a replayed step."""
+        results = [result for result in map(operator.call, returned) if result is not None]
+        if self._replayer is not None and any(map(compat.is_gradient_watched, results)):
+            self._is_watched = True
+            self._replayer.log.warn(f"{_WATCHED_RESULT}, as it did in this backward pass")
 
     def start(self, plan: Plan, shared: Sequence[Tensor]) -> ReplayLoop:
         assert self._replayer is not None

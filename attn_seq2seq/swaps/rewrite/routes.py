@@ -6,6 +6,7 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from ...ops import compat
@@ -23,14 +24,15 @@ class OtherInputsError(Exception):
 
 
 class StepRoute:
-    def __init__(self, plan: Plan, shared: Sequence[object], obstacle: str | None, loan: Any = None) -> None:
+    def __init__(self, plan: Plan, shared: Sequence[object], obstacle: str | None, work: LoopWork | None) -> None:
         """Bind the plan to `shared`, which its `once` returned. `obstacle` says why the route is not replayed."""
         self.plan = plan
         self.obstacle = obstacle
         self.replay_loop: ReplayLoop | None = None
         self.is_settled = False
         self._shared = shared
-        self._loan = loan
+        self._loan: Any = None if work is None else work.loan
+        self._returned = None if work is None or not torch.is_grad_enabled() else work.returned
 
     @property
     def why_not_replayed(self) -> str | None:
@@ -40,8 +42,7 @@ class StepRoute:
         plan = self.plan
         if self.replay_loop is None:
             return plan.each(*self._shared, *inputs)
-        results = self.replay_loop(*plan.varying_of(inputs))
-        return plan.after(*hoisting.lend(self._loan, *results), *inputs)
+        return self._after(self.replay_loop(*plan.varying_of(inputs)), inputs)
 
     def repeat(self, *inputs: object) -> object:
         """Replay one more step, for a caller that has compared the `readers` of the replayed loop."""
@@ -49,10 +50,15 @@ class StepRoute:
         if not self._has_these(inputs) or (plan.program.edited_at and edits_an_alias(plan.program, inputs)):
             raise OtherInputsError
         assert self.replay_loop is not None
-        results = self.replay_loop.repeat(plan.varying_of(inputs))
-        if self._loan.graphs:
-            results = hoisting.lend(self._loan, *results)
-        return plan.after(*results, *inputs)
+        return self._after(self.replay_loop.repeat(plan.varying_of(inputs)), inputs)
+
+    def _after(self, replayed: Sequence[Tensor], inputs: Sequence[object]) -> object:
+        """Make the step's results from the graph's, and keep in sight those that the step has also used."""
+        if self._returned is None:
+            return self.plan.after(*replayed, *inputs)
+        results: Any = self.plan.after(*hoisting.lend(self._loan, *replayed), *inputs)
+        self._returned.extend(map(weakref.ref, self.plan.inner_results_of(results)))
+        return results
 
     def settle(self, inputs: Sequence[object], work: LoopWork) -> None:
         """Note a second call in a row that took this route. Later ones need only bring the very same tensors."""

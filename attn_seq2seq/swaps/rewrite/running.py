@@ -6,7 +6,7 @@ import functools
 import operator
 import threading
 import weakref
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
@@ -100,7 +100,7 @@ class StepRunner:
     def _find_route(self, program: Program, inputs: Sequence[Any], is_entangled: bool) -> StepRoute:
         if is_entangled:
             plan = self._plan(program, inputs, None, is_replayed=False)
-            return StepRoute(plan, (), "it edits a tensor that shares its memory with another input")
+            return StepRoute(plan, (), "it edits a tensor that shares its memory with another input", None)
         sightings = self.history.sightings
         if self.history.ending.ended:
             self._choice.end_loop()
@@ -133,7 +133,7 @@ class StepRunner:
     def _route(self, plan: Plan, inputs: Sequence[Any], obstacle: str | None) -> StepRoute:
         """Run the plan's `once`, unless this loop has. The route is replayed if there is no obstacle."""
         if obstacle is not None and not plan.steady_at:
-            return StepRoute(plan, (), obstacle)
+            return StepRoute(plan, (), obstacle, None)
         steady = [inputs[at] for at in plan.steady_at]
         work = self._work(plan, steady, inputs[plan.program.like_at])
         route: StepRoute | None = work.latest.get("route")
@@ -141,7 +141,7 @@ class StepRunner:
             route.settle(inputs, work)
             return route
         shared = work.run_once(plan.once, steady, plan.watched)
-        route = work.latest["route"] = StepRoute(plan, shared, obstacle, work.loan)
+        route = work.latest["route"] = StepRoute(plan, shared, obstacle, work)
         if obstacle is None:
             route.replay_loop = self._choice.start(plan, list(map(work.as_parameter, shared)))
         return route
@@ -168,14 +168,25 @@ class StepRunner:
         ending = self.history.ending = loops.Loop()
         work = LoopWork(self._name, identity, steady, ending)
         hooks = [each.hooks for each in identity if isinstance(each, Sighting)]
-        ending.on_end = functools.partial(_end_in_backward, loop, weakref.ref(work), hooks, self._name)
+        check_results = functools.partial(_check_results, weakref.ref(self._choice), work.returned)
+        ending.on_end = functools.partial(_end_in_backward, loop, weakref.ref(work), hooks, self._name, check_results)
         return work
 
 
+def _check_results(choice: weakref.ref[ReplayChoice], returned: list[weakref.ref[Tensor]]) -> None:
+    if (alive := choice()) is not None:
+        alive.check_results(returned)
+
+
 def _end_in_backward(
-    loop: loops.Loop, work: weakref.ref[LoopWork], hooks: list[list[dict[int, object]]], name: str
+    loop: loops.Loop,
+    work: weakref.ref[LoopWork],
+    hooks: list[list[dict[int, object]]],
+    name: str,
+    check_results: Callable[[], None],
 ) -> None:
     if (alive := work()) is not None:
         alive.compare_on_the_device()
     loop.end()
     check_hooks(hooks, name)
+    check_results()
