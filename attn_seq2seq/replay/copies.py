@@ -20,7 +20,7 @@ class CopyPlan(Protocol):
 
 
 def plan_copy(sources: Sequence[Tensor], targets: Sequence[Tensor]) -> CopyPlan:
-    if not sources:
+    if not (sources and sources[0].is_cuda):
         return OneByOne()
     plan: CopyPlan = backends.load(
         backends.TRITON_OR_EAGER,

@@ -381,6 +381,28 @@ def test_where_a_check_would_stall_nan_and_edits_between_loops_are_no_error(as_o
     assert_fused(program)
 
 
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("row", [0, B - 1], ids=["a row that is left", "a row that has gone"])
+def test_where_a_check_would_stall_a_shrunk_batch_is_compared_as_far_as_it_goes(as_on_a_gpu, mode, row):
+    @mode()
+    def program(model):
+        encoded = source()
+        state = encoded.mean(1)
+        for at, batch in enumerate((B, B, B, B - 1, B - 1, B - 1)):
+            if at == 4:
+                encoded.data[row].neg_()
+            state = model.step(state[:batch], encoded[:batch])
+            source().sum().item()  # so that a GPU has answered
+        return state
+
+    plain, fast = assert_fused(train)
+    if row:
+        assert_alike(program, plain, fast, ours=())
+    else:
+        with pytest.raises(RuntimeError, match="was edited between two of them"):
+            program(fast)
+
+
 def test_time_first_keys_are_edited_in_place_between_steps():
     @torch.no_grad()
     def program(model):

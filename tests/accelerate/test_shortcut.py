@@ -10,7 +10,7 @@ from unittest import mock
 
 import pytest
 import torch
-from named import Attention, Loop, calls_of, named_twins, source
+from named import Attention, Loop, calls_of, named_twins, profiled, source
 from torch import nn
 from torch.autograd import forward_ad
 from torch.autograd.graph import save_on_cpu
@@ -19,9 +19,10 @@ from twins import assert_alike, loss_of
 
 from attn_seq2seq import restore
 from attn_seq2seq.swaps.install import swap_of
+from attn_seq2seq.swaps.rewrite import edits
 from attn_seq2seq.swaps.rewrite.findings import MISS
 from attn_seq2seq.swaps.rewrite.shortcut import Shortcut
-from machine import DEVICE, HAS_GPU
+from machine import DEVICE
 
 rig = pytest.importorskip("rig")
 pytestmark = pytest.mark.filterwarnings("ignore:.*(without a CUDA graph|Anomaly Detection)")
@@ -122,9 +123,7 @@ def test_every_step_after_the_second_takes_it(shortcuts, mode, run):
     with calls_of(fast, "step") as calls:
         assert_alike(program_of(mode, run=run), plain, fast, ours=())
     assert calls == {"traced": STEPS}
-    # In training the first step has a trace of its own. A GPU checks for edits at each step of a loop with no end.
-    is_checked = HAS_GPU and mode is torch.no_grad and run is Changing.forward
-    assert sum(shortcuts) == (0 if is_checked else STEPS - 2 - (mode is torch.enable_grad))
+    assert sum(shortcuts) == STEPS - 2 - (mode is torch.enable_grad)  # in training the first has a trace of its own
 
 
 @every_mode
@@ -150,6 +149,23 @@ def test_an_edit_of_a_steady_tensor(shortcuts, edited, how):
 
     assert_alike(program_of(torch.no_grad, edit), *warm_twins(torch.no_grad, shortcuts), ours=())
     assert shortcuts[0] and not all(shortcuts)
+
+
+@pytest.mark.parametrize("edited", ["encoded", "attention.key.weight"])
+def test_on_a_gpu_a_loop_with_no_known_end_compares_all_that_it_copied_at_once(shortcuts, edited, monkeypatch):
+    def edit(model, _):
+        (model.encoded if edited == "encoded" else model.get_parameter(edited)).data.view(-1)[-1] += 1
+
+    monkeypatch.setattr(edits, "is_checked_at_once", lambda tensor: False)
+    plain, fast = warm_twins(torch.no_grad, shortcuts)
+    program = program_of(torch.no_grad, run=Changing.forward)
+    assert_alike(program, plain, fast, ours=())
+    assert sum(event.name() == "aten::any" for event in profiled(lambda: program(fast))) == STEPS
+    with pytest.raises(RuntimeError, match="was edited between two of them"):
+        program_of(torch.no_grad, edit, Changing.forward)(fast)
+        source().sum().item()  # so that a GPU has answered
+        program(fast)
+    assert sum(shortcuts) >= 2 * (STEPS - 2) + CHANGE_AT - 1
 
 
 @contextlib.contextmanager
@@ -226,7 +242,7 @@ def test_an_edited_input_that_comes_to_share_its_memory(shortcuts):
     twins = named_twins(Summing(), "step", cuda_graph=True)
     for _ in range(3):
         assert_alike(program, *twins, ours=())
-    assert any(shortcuts) or HAS_GPU
+    assert any(shortcuts)
 
 
 def test_a_step_that_draws_from_python_draws_once_though_its_keys_change(shortcuts):
@@ -289,4 +305,4 @@ def test_it_keeps_no_batch_and_no_graphs_alive(shortcuts, mode):
         assert references[1]() is None
     finally:
         gc.enable()
-    assert any(shortcuts) or HAS_GPU
+    assert any(shortcuts)

@@ -9,7 +9,7 @@ import ctypes
 import functools
 import math
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -17,11 +17,11 @@ from torch import Tensor
 from attn_seq2seq_kernels.interface import CHECKSUM_BLOCK
 
 from ...ops import backends, gate
+from ...replay import copies
+from ...replay.buffers import TensorLayout, lay_out
 
 _SUMS_FROM = 1 << 16  # bytes. A smaller tensor is copied, which spares a kernel's call; not measured.
 _ALL_MEMORY = ctypes.c_char * (sys.maxsize >> 8)
-_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-# The comparisons that no step has looked at yet, each as (whether the tensor differs, event, the step's name).
 unanswered: collections.deque[tuple[Tensor, torch.cuda.Event | None, str]] = collections.deque()
 
 
@@ -65,20 +65,39 @@ class Fingerprint:
         return memoryview(_ALL_MEMORY.from_address(self._address))[self._blocks * CHECKSUM_BLOCK : extent]
 
 
-class DeviceCopy:
-    """A `DeviceCopy` holds a copy of a tensor on a device, to compare the tensor with later."""
+class DeviceCopies:
+    """`DeviceCopies` packs copies of tensors into one block of bits, so that a few launches compare them all."""
 
-    def __init__(self, tensor: Tensor) -> None:
-        self._copy = _bits(tensor).clone()
+    def __init__(self, tensors: Sequence[Tensor], name: str) -> None:
+        """Copy these tensors, which are on one device. `name` is that of the step which shares them."""
+        self._name = name
+        layouts = list(map(TensorLayout.contiguous, tensors))
+        offsets, size = lay_out(layout.nbytes for layout in layouts)
+        with torch.inference_mode(False), torch.no_grad():  # the loop may end in another mode
+            self._now = torch.zeros(size // torch.int64.itemsize, dtype=torch.int64, device=tensors[0].device)
+            storage = self._now.untyped_storage()
+            self._parts = [layout.at(storage, offset) for layout, offset in zip(layouts, offsets, strict=True)]
+            copies.copy_once(tensors, self._parts)
+            self._before = self._now.clone()
 
-    def compare(self, tensor: Tensor, name: str) -> None:
-        common = tuple(map(slice, map(min, tensor.shape, self._copy.shape)))  # the batch may have shrunk
-        differs = (_bits(tensor)[common] != self._copy[common]).any()
-        event = torch.cuda.Event() if tensor.is_cuda else None
-        answer = differs.to("cpu", non_blocking=tensor.is_cuda)
+    def comparison_with(self, tensors: Sequence[Tensor]) -> Callable[[], None]:
+        """Return a function that starts to compare the copies with these tensors, whose batch may have shrunk."""
+        sources = []
+        targets = []
+        for tensor, part in zip(tensors, self._parts, strict=True):
+            common = tuple(map(slice, map(min, tensor.shape, part.shape)))
+            sources.append(tensor.detach()[common])
+            targets.append(part[common])
+        return functools.partial(self._compare, copies.plan_copy(sources, targets), sources, targets)
+
+    def _compare(self, plan: copies.CopyPlan, sources: Sequence[Tensor], targets: Sequence[Tensor]) -> None:
+        plan.run(sources, targets)
+        differs = (self._now != self._before).any()
+        answer = differs.to("cpu", non_blocking=differs.is_cuda)
+        event = torch.cuda.Event() if differs.is_cuda else None
         if event is not None:
-            event.record(torch.cuda.current_stream(tensor.device))
-        unanswered.append((answer, event, name))
+            event.record(torch.cuda.current_stream(differs.device))
+        unanswered.append((answer, event, self._name))
 
 
 def is_checked_at_once(tensor: Tensor) -> bool:
@@ -95,8 +114,3 @@ def raise_if_edited() -> None:
                 f"A tensor that the steps of {name} share was edited between two of them, through .data, NumPy or "
                 "inference_mode, so later steps used its old values. Pass a new tensor, or edit it under no_grad"
             )
-
-
-def _bits(tensor: Tensor) -> Tensor:
-    """View the tensor as integers, since NaN would differ from itself."""
-    return tensor.detach().view(_INTEGERS.get(tensor.itemsize, tensor.dtype))

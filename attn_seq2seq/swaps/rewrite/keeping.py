@@ -39,27 +39,47 @@ class LoopWork:
         self._name = name
         self._ending = ending
         self._projections: dict[Hashable, _Site] = {}
-        self._watches: dict[int, edits.Fingerprint | edits.DeviceCopy] = {}  # by the tensor's place among the steady
+        self._watched: set[int] = set()  # this and the next two go by a tensor's place among the steady
+        self._fingerprints: dict[int, edits.Fingerprint] = {}
+        self._device_copies: list[tuple[list[int], edits.DeviceCopies]] = []
         # These are held, or new ones could get the same id and address.
         self._parameters = [(own, own.untyped_storage()) for own in steady if isinstance(own, nn.Parameter)]
 
     def checks(self, steady: Sequence[Tensor], watched: Sequence[int]) -> list[Callable[[], bool]]:
         """Return, for each watched tensor on a CPU, a function that says whether it is unedited."""
-        watches = [(self._watches.get(number), steady[number]) for number in watched]
-        return [watch.check_for(tensor) for watch, tensor in watches if isinstance(watch, edits.Fingerprint)]
+        return [self._fingerprints[at].check_for(steady[at]) for at in watched if at in self._fingerprints]
+
+    def comparisons(self) -> list[Callable[[], None]]:
+        """Return functions that start to compare the watched tensors on a device. They hold the batch's storage."""
+        aliases = self.latest.get("aliases")
+        if aliases is not None and "comparisons" not in self.latest:
+            self.latest["comparisons"] = [
+                copies.comparison_with([aliases[at] for at in places]) for places, copies in self._device_copies
+            ]
+        return self.latest.get("comparisons", [])  # type: ignore[no-any-return]
 
     def compare_on_the_device(self) -> None:
-        for number, watch in self._watches.items():
-            if type(watch) is edits.DeviceCopy and "aliases" in self.latest:
-                watch.compare(self.latest["aliases"][number], self._name)
+        for compare in self.comparisons():
+            compare()
+
+    def _start_watching(self, steady: Sequence[Tensor], watched: Sequence[int]) -> None:
+        by_device: dict[torch.device, list[int]] = {}
+        for at in watched:
+            tensor = steady[at]
+            if at in self._watched or not gate.is_ordinary(tensor) or is_capturing(tensor.device):
+                continue
+            self._watched.add(at)
+            if edits.is_checked_at_once(tensor):
+                self._fingerprints[at] = edits.Fingerprint(tensor)
+            else:
+                by_device.setdefault(tensor.device, []).append(at)
+        for places in by_device.values():
+            self._device_copies.append((places, edits.DeviceCopies([steady[at] for at in places], self._name)))
 
     def run_once(self, once: Callable[..., Any], steady: Sequence[Tensor], watched: Sequence[int]) -> Any:
-        """Run a plan's `once` on aliases of the steady tensors, and start to watch those with these numbers."""
-        for number in watched:
-            tensor = steady[number]
-            if number not in self._watches and gate.is_ordinary(tensor) and not is_capturing(tensor.device):
-                kind = edits.Fingerprint if edits.is_checked_at_once(tensor) else edits.DeviceCopy
-                self._watches[number] = kind(tensor)
+        """Run a plan's `once` on aliases of the steady tensors, and start to watch those at these places."""
+        self._start_watching(steady, watched)
+        self.latest.pop("comparisons", None)
         # Under `inference_mode` a view may die at each step while its storage lives on. The projections then stay.
         forget = functools.partial(_clear, self.latest)
         self._owners = [weakref.ref(owner, forget) for owner in owners_of(steady)]

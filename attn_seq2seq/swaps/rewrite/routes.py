@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from ...ops import compat
 from ...replay import ReplayLoop
-from . import hoisting
+from . import edits, hoisting
 from .keeping import LoopWork
 from .plans import Plan
 from .program import Program
@@ -30,6 +30,7 @@ class StepRoute:
         self.obstacle = obstacle
         self.replay_loop: ReplayLoop | None = None
         self.is_settled = False
+        self.comparisons: Sequence[Callable[[], None]] = ()  # that `repeat` must start, where a loop has no known end
         self._shared = shared
         self._loan: Any = None if work is None else work.loan
         self._returned = None if work is None or not torch.is_grad_enabled() else work.returned
@@ -49,6 +50,10 @@ class StepRoute:
         plan = self.plan
         if not self._has_these(inputs) or (plan.program.edited_at and edits_an_alias(plan.program, inputs)):
             raise OtherInputsError
+        if self.comparisons:
+            edits.raise_if_edited()
+            for compare in self.comparisons:
+                compare()
         assert self.replay_loop is not None
         return self._after(self.replay_loop.repeat(plan.varying_of(inputs)), inputs)
 

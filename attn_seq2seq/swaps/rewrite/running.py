@@ -70,14 +70,15 @@ class StepRunner:
             self._choice.note_results(program, results)
         if program.holds_its_loop:
             loops.end_loops_of(self, on_every_thread=False)
-        elif not has_no_end and Shortcut.suits(trace, route) and not boundary.must_count(self):
-            self._offer_a_shortcut(trace, route, like)
+        elif Shortcut.suits(trace, route) and not boundary.must_count(self):
+            self._offer_a_shortcut(trace, route, like, has_no_end)
         return route, results
 
-    def _offer_a_shortcut(self, trace: Trace, route: StepRoute, like: Tensor) -> None:
+    def _offer_a_shortcut(self, trace: Trace, route: StepRoute, like: Tensor, has_no_end: bool) -> None:
         """Let the next calls skip all of `run`. The loop's work owns the shortcut, which holds the batch's storage."""
         work: LoopWork | None = loops.kept_at(self, None, like)
         if work is not None and route.replay_loop is not None:
+            route.comparisons = work.comparisons() if has_no_end else ()
             readers: list[modes.Reader] = [
                 *route.replay_loop.readers(),
                 loops.reader_of(self, None),
