@@ -7,6 +7,7 @@ sweep of docs/benchmarks.md, on AMD's and Intel's processors. The GPU's are esti
 
 import enum
 import functools
+import math
 from typing import NamedTuple
 
 import torch
@@ -191,6 +192,9 @@ _INFERS_A_CELL_FROM = 384
 _TRAINS_ON_ANY_ROWS_FROM = 384  # a narrower cell gains only with 8 units for each row
 _HAS_ONEDNN = torch.backends.mkldnn.is_available()
 _BEATS_ONEDNN_FROM = {_Place.NUMBA: 64, _Place.CPU_WITHOUT_NUMBA: 160}  # it copies `nn.LSTM`'s weights at every call
+# With AVX-512, oneDNN wins on a narrow LSTM's large batch: ours had 0.78 to 0.99 of its speed, on a Zen 5.
+_ONEDNN_WINS_FROM = 8192 if torch.backends.cpu.get_cpu_capability() == "AVX512" else math.inf  # elements of the state
+_ONEDNN_WINS_BELOW_WIDTH = 384
 _LEAST_LSTM = min(_BEATS_ONEDNN_FROM.values())
 _LEAST_TRAINED_CELL = min(_TRAINS_A_CELL_FROM.values())
 
@@ -220,8 +224,11 @@ def cell(backend: str, rows: int, weight_hh: Tensor, replaces_onednn: bool) -> b
     # Conversions, or a checkpoint's second run, use up what the fused gates gain.
     if weight_hh.dtype != torch.float32 or not can_defer_gradients():
         place = _Place.CPU_WITHOUT_NUMBA
-    elif replaces_onednn and width >= max(_BEATS_ONEDNN_FROM[place], 2 * rows) and _HAS_ONEDNN:
-        return True
+    elif replaces_onednn and _HAS_ONEDNN:
+        if rows * width >= _ONEDNN_WINS_FROM and width < _ONEDNN_WINS_BELOW_WIDTH:
+            return False
+        if width >= max(_BEATS_ONEDNN_FROM[place], 2 * rows):
+            return True
     if is_trained:
         return width >= _TRAINS_A_CELL_FROM[place] and width >= min(8 * rows, _TRAINS_ON_ANY_ROWS_FROM)
     return width >= _INFERS_A_CELL_FROM and _is_thin("auto", rows, weight_hh)

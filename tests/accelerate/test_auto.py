@@ -63,6 +63,8 @@ def taken(module, rows, training, steps=3):
         (nn.LSTM, 64, 1, False, True),
         (nn.LSTM, 64, 16, True, True),
         (nn.LSTM, 48, 16, False, False),
+        (nn.LSTM, 256, 64, True, torch.backends.cpu.get_cpu_capability() != "AVX512"),
+        (nn.LSTM, 512, 64, True, True),
         (nn.LSTMCell, 128, 64, True, False),
     ],
 )
