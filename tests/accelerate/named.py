@@ -124,7 +124,9 @@ def assert_refused(reason, program, model):
 
 def profiled(run):
     """The ops and the allocations. A dispatch mode would count them too, but makes a named step run its own code."""
-    with profile(activities=[ProfilerActivity.CPU], record_shapes=True, profile_memory=True) as profiler:
+    with profile(
+        activities=[ProfilerActivity.CPU], record_shapes=True, profile_memory=True, acc_events=True
+    ) as profiler:
         run()
     return profiler.profiler.kineto_results.events()
 

@@ -130,7 +130,7 @@ def with_a_generator(self, scores):
 
 
 def with_pythons_random(self, scores):
-    return (scores * random.random() / np.sqrt(scores.size(0))).softmax(1)
+    return (scores * random.uniform(0, 1) / np.sqrt(scores.size(0))).softmax(1)
 
 
 def with_a_counter(self, scores):
@@ -235,7 +235,7 @@ def test_python_that_a_trace_keeps(weights):
     ("weights", "reason"),
     [
         (numpy_noise, "NumPy's random"),
-        (sampled, "random"),
+        (sampled, "cannot be traced whole" if torch.__version__ < "2.12" else "random"),
         (with_a_generator, "random.Random"),
         (with_a_handler, ""),
         (asks_whether_it_is_compiled, "is_compiling"),
@@ -386,7 +386,7 @@ def test_dynamo_is_disabled(how, monkeypatch):
 @pytest.mark.filterwarnings("error")
 def test_the_profiler_with_shapes():
     plain, fast = named_twins(loop_with())
-    with torch.profiler.profile(record_shapes=True):
+    with torch.profiler.profile(record_shapes=True, acc_events=True):
         assert_alike(train, plain, fast)
     assert found_in(fast.attention) == ALL_PARTS
 

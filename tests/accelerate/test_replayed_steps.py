@@ -94,7 +94,7 @@ def test_results_that_share_their_memory_still_do(graphs):
             assert first.data_ptr() == encoded.data_ptr()
             return outputs
 
-    assert_replayed(graphs, 2 * T, train, *replayed_twins(Aliasing()))
+    assert_replayed(graphs, 2 * T, train, *replayed_twins(Aliasing()), atol=1e-4)  # the score's bias gets only rounding
 
 
 def test_autocast_accumulation_and_two_forward_passes_before_one_backward(graphs):
