@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import copy
+import functools
 import warnings
 
 import torch
@@ -59,6 +60,10 @@ class Loop(nn.Module):
 
 def loop_with(**methods):
     return Loop(type("Unusual", (Attention,), methods)())
+
+
+def halving(function):
+    return functools.wraps(function)(lambda *args, **kwargs: function(*args, **kwargs) / 2)
 
 
 def source(batch=B, length=S):

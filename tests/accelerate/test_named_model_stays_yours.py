@@ -24,6 +24,7 @@ from named import (
     assert_own_code,
     assert_refused,
     calls_of,
+    halving,
     loop_with,
     named_twins,
     projections,
@@ -327,10 +328,6 @@ def test_a_debugger_sees_the_modules_lines():
         assert_own_code("debugger", train, plain, fast)
     finally:
         sys.settrace(before)
-
-
-def halving(function):
-    return functools.wraps(function)(lambda *args, **kwargs: function(*args, **kwargs) / 2)
 
 
 @pytest.mark.parametrize("layers", [True, False])

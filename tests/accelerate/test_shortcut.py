@@ -10,7 +10,7 @@ from unittest import mock
 
 import pytest
 import torch
-from named import Attention, Loop, calls_of, named_twins, profiled, source
+from named import Attention, Loop, calls_of, halving, named_twins, profiled, source
 from torch import nn
 from torch.autograd import forward_ad
 from torch.autograd.graph import save_on_cpu
@@ -84,10 +84,6 @@ def warm_twins(mode, shortcuts, model=None):
         program_of(mode)(fast)
     shortcuts.clear()
     return plain, fast
-
-
-def halving(function):
-    return lambda *args, **kwargs: function(*args, **kwargs) / 2
 
 
 def patched(owner, name, replace):
