@@ -22,7 +22,7 @@ class Plan:
 
     `once(loop, *steady inputs)` gives what is shared, and `each(*shared, *inputs)` the step's results.
 
-    In a replayed plan `each` takes and gives only tensors: those at `varying_at`, of which it edits copies. Then
+    In a replayed plan `each` takes and gives only tensors: those from `varying_of`, of which it edits copies. Then
     `after(*its results, *inputs)` copies the edits back, and gives the step's results.
     """
 
@@ -56,8 +56,8 @@ class Plan:
         watched = planner.watched
         if options.is_replayed:
             used = [at for at, variable in enumerate(given) if variable.name in read and at not in program.sizes]
-            self.varying_at = [at for at in used if at not in steady]
-            self.varying_of = _picker(self.varying_at)
+            varying_at = [at for at in used if at not in steady]
+            self.varying_of = _picker(varying_at)
             self.inner_results_of = _picker(program.results_read_inside)
             watched |= {program.inputs[at] for at in steady if given[at].name in read_once or _is_copied(matches, at)}
             shared += [given[at] for at in used if at in steady]
@@ -68,7 +68,7 @@ class Plan:
         self.numbers_of = _picker([*program.sizes, *program.numbers_at * options.is_replayed])
         self.watched = [number for number, at in enumerate(self.steady_at) if program.inputs[at] in watched]
         self.once = define("once", [planner.loop, *[given[at] for at in self.steady_at]], once, tuple(shared))
-        parameters = [*shared, *([given[at] for at in self.varying_at] if options.is_replayed else given)]
+        parameters = [*shared, *([given[at] for at in varying_at] if options.is_replayed else given)]
         self.each = define("each", [planner.modes] * program.has_modes + parameters, each, results)
         self.source = f"{self.once.source}\n\n{self.each.source}"
         self.key = program, self.each.key  # not the sizes, among which are strides that follow the number of steps

@@ -16,8 +16,6 @@ from .keeping import LoopWork
 from .plans import Plan
 from .program import Program
 
-_address_of = Tensor.data_ptr
-
 
 class OtherInputsError(Exception):
     """This error stops a call that a route does not serve, before it has any effect."""
@@ -88,7 +86,7 @@ class StepRoute:
         """Describe the call's sizes and steady tensors. Every step asks, so each loop here runs in C."""
         steady = self.plan.steady_of(inputs)
         versions = map(compat.version_of, itertools.compress(steady, self._versioned))
-        return [self.plan.numbers_of(inputs), *map(id, steady), *map(_address_of, steady), *versions]
+        return [self.plan.numbers_of(inputs), *map(id, steady), *map(Tensor.data_ptr, steady), *versions]
 
 
 def edits_an_alias(program: Program, inputs: Sequence[Any]) -> bool:

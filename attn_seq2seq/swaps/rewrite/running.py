@@ -6,7 +6,7 @@ import functools
 import operator
 import threading
 import weakref
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
@@ -135,7 +135,7 @@ class StepRunner:
         """Run the plan's `once`, unless this loop has. The route is replayed if there is no obstacle."""
         if obstacle is not None and not plan.steady_at:
             return StepRoute(plan, (), obstacle, None)
-        steady = [inputs[at] for at in plan.steady_at]
+        steady = list(plan.steady_of(inputs))
         work = self._work(plan, steady, inputs[plan.program.like_at])
         route: StepRoute | None = work.latest.get("route")
         if route is not None and route.plan is plan and route.obstacle == obstacle:
@@ -169,14 +169,11 @@ class StepRunner:
         ending = self.history.ending = loops.Loop()
         work = LoopWork(self._name, identity, steady, ending)
         hooks = [each.hooks for each in identity if isinstance(each, Sighting)]
-        check_results = functools.partial(_check_results, weakref.ref(self._choice), work.returned)
-        ending.on_end = functools.partial(_end_in_backward, loop, weakref.ref(work), hooks, self._name, check_results)
+        choice = weakref.ref(self._choice)
+        ending.on_end = functools.partial(
+            _end_in_backward, loop, weakref.ref(work), hooks, self._name, choice, work.returned
+        )
         return work
-
-
-def _check_results(choice: weakref.ref[ReplayChoice], returned: list[weakref.ref[Tensor]]) -> None:
-    if (alive := choice()) is not None:
-        alive.check_results(returned)
 
 
 def _end_in_backward(
@@ -184,10 +181,12 @@ def _end_in_backward(
     work: weakref.ref[LoopWork],
     hooks: list[list[dict[int, object]]],
     name: str,
-    check_results: Callable[[], None],
+    choice: weakref.ref[ReplayChoice],
+    returned: list[weakref.ref[Tensor]],
 ) -> None:
     if (alive := work()) is not None:
         alive.compare_on_the_device()
     loop.end()
     check_hooks(hooks, name)
-    check_results()
+    if (live_choice := choice()) is not None:
+        live_choice.check_results(returned)
