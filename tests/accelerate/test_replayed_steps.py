@@ -6,6 +6,7 @@ import pickle
 import random
 import warnings
 import weakref
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -20,9 +21,11 @@ from twins import NAMED, assert_alike, loss_of, trained
 
 from attn_seq2seq import accelerate, restore
 from attn_seq2seq.ops import modes
+from attn_seq2seq.ops.deferred import STEPS_PER_NODE
+from attn_seq2seq.replay.shared_gradients import GradientPlan
 from attn_seq2seq.swaps import pays
 from attn_seq2seq.swaps.install import installed, swap_of
-from attn_seq2seq.swaps.rewrite import found_in
+from attn_seq2seq.swaps.rewrite import found_in, running
 from benchmarks import libraries
 from benchmarks.replayed import decoder_of
 from machine import DEVICE, HAS_GPU
@@ -341,14 +344,35 @@ def test_a_known_librarys_step_needs_no_name(graphs, library):
 
 
 @pytest.mark.parametrize("library", ["speechbrain", "joeynmt"])
-def test_more_steps_need_no_more_graphs_though_each_steps_input_then_has_other_strides(graphs, library):
+def test_more_steps_need_no_more_graphs_or_plans_though_each_steps_input_then_has_other_strides(graphs, library):
     _, fast, run = library_twins(library)
     for _ in range(3):
         trained(fast, run=run)
     captures, replays = graphs.captures, graphs.replays
     _, inputs, run = decoder_of(library, 2, 6, 9, 16)
-    trained(fast, *[tensor.to(DEVICE) for tensor in inputs], run=run)
-    assert (graphs.captures, graphs.replays) == (captures, replays + 2 * 9)
+    with mock.patch.object(running, "Plan", wraps=running.Plan) as planned:
+        trained(fast, *[tensor.to(DEVICE) for tensor in inputs], run=run)
+    assert (graphs.captures, graphs.replays, planned.call_count) == (captures, replays + 2 * 9, 0)
+
+
+@pytest.mark.parametrize("library", ["torchaudio", "speechbrain", "joeynmt"])
+def test_a_long_loops_factors_are_multiplied_out_in_blocks_and_summed(graphs, library):
+    """The first step has a trace of its own, yet joins the others' last block unless it computes something else."""
+    steps = 2 * STEPS_PER_NODE + 3
+    plain, inputs, run = decoder_of(library, 2, 6, steps, 16)
+    fast = copy.deepcopy(plain.to(DEVICE))
+    accelerate(fast, backend=NAMED, cuda_graph=True)
+
+    def program(model):
+        return trained(model, *[tensor.to(DEVICE) for tensor in inputs], run=run)
+
+    for _ in range(2):
+        program(fast)
+    multiply_out = GradientPlan.multiply_out
+    with mock.patch.object(GradientPlan, "multiply_out", autospec=True, side_effect=multiply_out) as products:
+        assert_alike(program, plain, fast, ours=(), atol=1e-3)
+    blocks = sorted(len(call.args[1][0]) for call in products.call_args_list)
+    assert blocks == ([1, 2] if library == "speechbrain" else [3]) + [STEPS_PER_NODE] * 2
 
 
 @pytest.mark.skipif(HAS_GPU, reason="it is about other devices")

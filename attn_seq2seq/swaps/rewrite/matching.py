@@ -54,8 +54,17 @@ class Matches:
         return fx.node.map_aggregate(arguments, self._number)
 
     def facts(self, node: Node) -> TensorFacts:
-        shape, strides, dtype, device = self.program.facts[node]
-        return TensorFacts(tuple(map(self._number, shape)), tuple(map(self._number, strides)), dtype, device)
+        """Return a tensor's facts without its strides, so that a plan depends only on those that it asks for."""
+        shape, _, dtype, device = self.program.facts[node]
+        return TensorFacts(tuple(map(self._number, shape)), (), dtype, device)
+
+    def strides(self, node: Node) -> tuple[int, ...]:
+        return tuple(map(self._number, self.program.facts[node].strides))
+
+    def sizes_read(self) -> set[int]:
+        """Return the indices of the inputs that are sizes, and have been asked for so far."""
+        symbols = {symbol for size in self._numbers for symbol in size.free_symbols}
+        return {at for at, symbol in self.program.sizes.items() if symbol in symbols}
 
     def lifetime(self, nodes: Sequence[Node], reader: Node) -> Lifetime:
         """Return for how long work on these tensors could be shared, if it is done where the reader stands."""

@@ -179,7 +179,7 @@ class Planner:
         if not pays.hoisting(self._options.backend, self._like(node), elements, multiply_adds):
             self.reasons[KEY_PROJECTION] = pays.TOO_SMALL
             return None
-        _, strides, dtype, _ = self.matches.facts(node)
+        strides, dtype = self.matches.strides(node), self.matches.facts(node).dtype
         total = self._sum([self._term(term, node) for term in terms])
         return self._lent(self.writer.call(node.name, halves.strided_result, total, strides, dtype))
 
@@ -206,8 +206,8 @@ class Planner:
         """Return a meta tensor that is laid out as the term will be, and whether that is a view of its source."""
         source, layout = term
         if isinstance(source, Leaf):
-            shape, strides, dtype, _ = self.matches.facts(source.node)
-            tensor = torch.empty_strided(shape, strides, dtype=dtype, device="meta")
+            shape, _, dtype, _ = self.matches.facts(source.node)
+            tensor = torch.empty_strided(shape, self.matches.strides(source.node), dtype=dtype, device="meta")
         else:
             tensor = torch.empty(source.shape, dtype=source.dtype, device="meta")
         storage = tensor.untyped_storage()
@@ -239,7 +239,7 @@ class Planner:
         has_derived_terms = any(self._is_derived(term, node) for term in (half.large, *half.small))
         if half.activation is not None or has_derived_terms:
             result = self._lent(result)
-        shape, strides, *_ = self.matches.facts(node)
+        shape, strides = self.matches.facts(node).shape, self.matches.strides(node)
         ours = *shape_of(half.small[0].layout)[:-1], shape_of(half.large.layout)[-1 if is_sum else -2]
         is_in_order = all(method == "reshape" for method, _ in calls_to(ours, half.result))
         if is_in_order and torch.empty_strided(shape, strides, device="meta").is_contiguous():

@@ -77,6 +77,7 @@ class Plan:
         self.parts = frozenset(line.part for line in lines if line.part is not None)
         self.reasons = {part: reason for part, reason in planner.reasons.items() if part not in self.parts}
         self.near_miss = matches.near_miss
+        self.sizes_read = matches.sizes_read()
 
 
 def replay_obstacle(program: Program) -> str | None:

@@ -43,6 +43,8 @@ class StepRunner:
         self._choice = ReplayChoice(replayer)
         self.history = _ThreadHistory()
         self._plans: collections.OrderedDict[Hashable, Plan] = collections.OrderedDict()
+        # The sizes that tell a program's plans apart. The stride of `inputs[:, t]` is rarely one, and changes with T.
+        self._sizes_read: dict[Program, list[int]] = collections.defaultdict(list)
 
     def run(self, trace: Trace, inputs: Sequence[Any]) -> tuple[StepRoute, object]:
         """Run one call of a traced graph, and return the route that it took and the results."""
@@ -120,19 +122,24 @@ class StepRunner:
 
     def _plan(self, program: Program, inputs: Sequence[Any], steady: tuple[int, ...] | None, is_replayed: bool) -> Plan:
         is_captured = is_replayed or modes.is_capturing(inputs[program.like_at].device)
-        numbers = [inputs[at] for at in (*program.sizes, *program.numbers_at * is_replayed)]
-        key = program, steady, is_replayed, is_captured, backends.resolve(self._backend), *numbers
-        plan = self._plans.pop(key, None)
+        numbers = [inputs[at] for at in program.numbers_at * is_replayed]
+        kind = program, steady, is_replayed, is_captured, backends.resolve(self._backend), *numbers
+        sizes_read = self._sizes_read[program]
+        plan = self._plans.pop((kind, *[inputs[at] for at in sizes_read]), None)
         if plan is None:
             with modes.recording() if is_captured else contextlib.nullcontext():  # the verdicts depend on that
                 plan = Plan(program, inputs, steady, PlanOptions(self._backend, self._has_layers, is_replayed))
+            sizes_read += plan.sizes_read.difference(sizes_read)
             if len(self._plans) >= _MOST_PLANS:
                 self._plans.popitem(last=False)
-        self._plans[key] = plan
+        self._plans[kind, *[inputs[at] for at in sizes_read]] = plan
         return plan
 
-    def _route(self, plan: Plan, inputs: Sequence[Any], obstacle: str | None) -> StepRoute:
-        """Run the plan's `once`, unless this loop has. The route is replayed if there is no obstacle."""
+    def _route(self, plan: Plan, inputs: Sequence[Any], obstacle: str | None, may_settle: bool = False) -> StepRoute:
+        """Run the plan's `once`, unless this loop has. The route is replayed if there is no obstacle.
+
+        A route is settled at its second call, or with `may_settle` at its first, in the hope of more.
+        """
         if obstacle is not None and not plan.steady_at:
             return StepRoute(plan, (), obstacle, None)
         steady = list(plan.steady_of(inputs))
