@@ -33,7 +33,7 @@ class Factors(Protocol):
     """`Factors` holds what the steps of one slot have deferred in one backward pass."""
 
     def finish(self, needs: Sequence[bool]) -> Sequence[Tensor | None]:
-        """Multiply the factors out, and return the gradients of the shared tensors that `needs` marks."""
+        """Multiply the factors out, and return, as new tensors, the gradients of the shared ones that `needs` marks."""
 
 
 class Handover(NamedTuple):

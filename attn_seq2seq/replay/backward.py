@@ -61,11 +61,12 @@ class BackwardGraph:
 
     def copy_plan_for(self, given: Sequence[Tensor]) -> CopyPlan | None:
         """Return the plan that copies these gradients in, or None if no kernel may read them."""
-        if self._checked_layouts is not None and self._checked_layouts[0].covers(given):
+        upstream = given[:-1]  # the stash is ours
+        if self._checked_layouts is not None and self._checked_layouts[0].covers(upstream):
             return self._checked_layouts[1]
-        if not gate.admits(self.plan.row.device, *given):
+        if not gate.admits(self.plan.row.device, *upstream):
             return None
-        self._checked_layouts = gate.CheckedLayouts(given), self._copy_in.plan_for(given)
+        self._checked_layouts = gate.CheckedLayouts(upstream), self._copy_in.plan_for(given)
         return self._checked_layouts[1]
 
     def replay(self, copy_plan: CopyPlan, given: Sequence[Tensor], row: Tensor) -> Sequence[Tensor]:

@@ -102,7 +102,7 @@ class ReplayLoop:
         if token is None:
             return step.forward(copy_plan, varying)
         step.loop.steps += 1
-        return ReplayedStep.apply((token, copy_plan), self._slots.take(), *varying)[:-1]  # type: ignore[no-any-return]
+        return ReplayedStep.apply((token, copy_plan), self._slot, *varying)[:-1]  # type: ignore[no-any-return]
 
     def _goes_on(self, loop: LoopTensors) -> bool:
         """True if a step now belongs to the same loop as the last step, and may be replayed in the same way."""
@@ -142,7 +142,8 @@ class ReplayLoop:
         self._like = like.new_empty(0)
         self._modes = current_modes(like)
         self._loop = Loop()
-        self._slots = Slots([loop.shared[at] for at in loop.differentiable], self._loop)
+        # One slot serves all steps, since `ReplayFactors` bounds its own memory.
+        self._slot = Slots([loop.shared[at] for at in loop.differentiable], self._loop).take()
         self._routes = {}
         self._autocast = autocast_dtype(like.device.type)
         self._kind = self._trace, self._autocast, torch.is_grad_enabled()

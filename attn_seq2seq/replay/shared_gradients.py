@@ -4,12 +4,14 @@ A backward graph leaves them in two forms. Deferred ones are a *row* of factors,
 multiplied out with many others. The rest it adds to static *sums*, which are read once at the end.
 """
 
+import itertools
 from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
 
 from ..ops.deferred import STEPS_PER_NODE, Handover
+from ..ops.modes import without_autocast
 from . import compat
 from .buffers import TensorLayout, lay_out
 from .copies import CopyOut
@@ -60,7 +62,10 @@ class GradientPlan:
         factors, places = distinct_factors(handed)
         self._layouts = [TensorLayout.contiguous(factor) for factor in factors]
         self._offsets, size = lay_out(layout.nbytes for layout in self._layouts)
-        self._sites = [(site.shared, each.resume, own) for (site, each), own in zip(handed, places, strict=True)]
+        self._sites = [
+            (site.shared, [tensor is not None and tensor.requires_grad for tensor in site.shared], each.resume, own)
+            for (site, each), own in zip(handed, places, strict=True)
+        ]
         self._leaves = forward.run.shared
         self._stream = workspace.stream
         self.steady = forward.steady
@@ -71,30 +76,32 @@ class GradientPlan:
         self.sums = {at: arena.take(("sum", at), _dense_layout(grad)) for at, grad in whole.items()}
         self.read_sums = CopyOut(list(self.sums.values()), [TensorLayout.of(total) for total in self.sums.values()])
 
-    def multiply_out(self, rows: Tensor) -> dict[int, Tensor]:
-        """Return the gradients that these rows of factors stand for, by the index of their shared tensor."""
-        factors = [
-            TensorLayout((len(rows), *shape), (self.row.nbytes // dtype.itemsize, *strides), dtype).at(
-                rows.untyped_storage(), offset
-            )
-            for (shape, strides, dtype), offset in zip(self._layouts, self._offsets, strict=True)
+    def factors_in(self, block: Tensor) -> list[Tensor]:
+        """Return views of the factors in a block of rows, each with a leading axis of steps."""
+        steps, words = block.shape
+        storage = block.untyped_storage()
+        return [
+            TensorLayout((steps, *shape), (words * block.itemsize // dtype.itemsize, *strides), dtype).at(storage, at)
+            for (shape, strides, dtype), at in zip(self._layouts, self._offsets, strict=True)
         ]
-        tensors = []
-        grads = []
-        for shared, resume, places in self._sites:
-            needs = [tensor is not None and tensor.requires_grad for tensor in shared]
-            found = resume([factors[at] for at in places]).finish(needs)
-            for tensor, grad in zip(shared, found, strict=True):
-                if tensor is not None and tensor.requires_grad and grad is not None:
-                    tensors.append(tensor)
-                    grads.append(grad)
-        return self._back_to_leaves(tensors, grads) if tensors else {}
 
-    def _back_to_leaves(self, tensors: list[Tensor], grads: list[Tensor]) -> dict[int, Tensor]:
-        """Backpropagate from a site's tensors, which may be casts or views, to the shared tensors."""
+    def multiply_out(self, factors: Sequence[Tensor]) -> dict[Tensor, Tensor]:
+        """Return the gradients that some steps' factors stand for, by the site's tensor that each is of."""
+        grads: dict[Tensor, Tensor] = {}
+        for shared, needs, resume, places in self._sites:
+            found = resume([factors[at] for at in places]).finish(needs)
+            for tensor, grad in itertools.compress(zip(shared, found, strict=True), needs):
+                if tensor is not None and grad is not None:
+                    grads[tensor] = grads[tensor] + grad if tensor in grads else grad
+        return grads
+
+    def back_to_leaves(self, grads: Mapping[Tensor, Tensor]) -> dict[int, Tensor]:
+        """Backpropagate from the sites' tensors, which may be casts or views, to the shared tensors."""
+        if not grads:
+            return {}
         wanted = {at: leaf for at, leaf in enumerate(self._leaves) if leaf.requires_grad}
         with self._stream.entered():  # where their nodes were made
-            found = torch.autograd.grad(tensors, list(wanted.values()), grads, retain_graph=True, allow_unused=True)
+            found = torch.autograd.grad([*grads], [*wanted.values()], [*grads.values()], True, allow_unused=True)
         return {at: grad for at, grad in zip(wanted, found, strict=True) if grad is not None}
 
 
@@ -104,14 +111,38 @@ def _dense_layout(grad: Tensor) -> TensorLayout:
 
 
 class PlanTally:
-    """A `PlanTally` collects the rows and the sums of one plan's steps, in one backward pass through one slot."""
+    """A `PlanTally` collects the rows and the sums of one plan's steps, in one backward pass through one loop."""
 
     def __init__(self, plan: GradientPlan, steps: int, totals: dict[int, Tensor]) -> None:
         self.plan = plan
-        self.block = plan.row.new_empty(steps, len(plan.row))
-        self.rows = self.block.unbind()
-        self.count = 0
+        block = plan.row.new_empty(steps, plan.row.numel())
+        self._rows = block.unbind()
+        self._factors = plan.factors_in(block)
+        self._count = 0
+        self._products: dict[Tensor, Tensor] = {}
         self._totals = totals
+
+    def next_row(self) -> Tensor:
+        """Return a row for a step's factors. The loop's steady tensors must be loaded, since this may multiply."""
+        if self._count == len(self._rows):
+            with without_autocast(self.plan.row.device.type):
+                self._multiply_out()
+        self._count += 1
+        return self._rows[self._count - 1]
+
+    def finish(self) -> None:
+        self._multiply_out()
+        _add(self._totals, self.plan.back_to_leaves(self._products))
+
+    def _multiply_out(self) -> None:
+        is_full = self._count == len(self._rows)
+        factors = self._factors if is_full else [steps[: self._count] for steps in self._factors]
+        grads = self.plan.multiply_out(factors)
+        self._count = 0
+        if self._products:
+            compat.add_to_each([self._products[tensor] for tensor in grads], list(grads.values()))
+        else:
+            self._products = grads
 
     def start_summing(self) -> None:
         if self.plan.sums:
@@ -122,7 +153,7 @@ class PlanTally:
 
 
 class ReplayFactors:
-    """These are the `deferred.Factors` of the replayed steps of one slot."""
+    """These are the `deferred.Factors` of a loop's replayed steps, which all share one slot."""
 
     def __init__(self, loop: LoopTensors, most_steps: int = STEPS_PER_NODE) -> None:
         loop.check_parameters()
@@ -137,8 +168,7 @@ class ReplayFactors:
         if tally is None:
             tally = self._tallies[plan] = PlanTally(plan, self._most_steps, self._totals)
         self._loop.workspace.sum_for(tally)
-        tally.count += 1
-        return tally.rows[tally.count - 1]
+        return tally.next_row()
 
     def add(self, grads: Mapping[int, Tensor]) -> None:
         """Add gradients that were not deferred, given by the index of their shared tensor."""
@@ -152,7 +182,7 @@ class ReplayFactors:
                 plan, tally = self._tallies.popitem()
                 self._loop.load(plan.steady, plan.steady_number)
                 workspace.sum_for(None)
-                self.add(plan.multiply_out(tally.block[: tally.count]))
+                tally.finish()
         return self._totals
 
     def finish(self, needs: Sequence[bool]) -> list[Tensor | None]:

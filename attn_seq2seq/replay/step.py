@@ -61,13 +61,16 @@ class GraphedStep:
     def backward(
         self,
         upstream: Sequence[Tensor | None],
+        present: tuple[int, ...],
         stash: Tensor,
         random_state: torch.Generator | None,
         factors: ReplayFactors,
     ) -> Gradients:
-        """Return the varying inputs' gradients. The shared tensors' are left to `factors`."""
-        present = tuple([at for at, grad in enumerate(upstream) if grad is not None])
-        given = [*[grad for grad in upstream if grad is not None], stash]
+        """Return the varying inputs' gradients, and leave the shared tensors' to `factors`.
+
+        `present` has the indices of the results that have gradients.
+        """
+        given: list[Any] = [*map(upstream.__getitem__, present), stash]
         with self._workspace.lock:
             graph = self._backward_graph(present, given)
             copy_plan = None if graph is None else graph.copy_plan_for(given)
@@ -160,18 +163,18 @@ class ReplayedStep(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         *upstream, grad_stash = grads
-        if all(grad is None for grad in grads):
+        present = tuple([at for at, grad in enumerate(upstream) if grad is not None])
+        if not present and grad_stash is None:
             return (None,) * len(ctx.needs_input_grad)
         stash, token = ctx.saved_tensors
         step: GraphedStep = token.step
-        if grad_stash is not None and all(grad is None for grad in upstream):
+        if not present:
             found: Gradients = [None] * len(step.graph.run.varying)
         elif ctx.collector is None:  # no shared tensor needs a gradient
-            found = step.backward(upstream, stash, ctx.random_state, ReplayFactors(step.loop, most_steps=1))
+            found = step.backward(upstream, present, stash, ctx.random_state, ReplayFactors(step.loop, most_steps=1))
         else:
-            found = step.backward(
-                upstream, stash, ctx.random_state, factors_of(ctx.collector, ReplayFactors, step.loop)
-            )
+            factors = factors_of(ctx.collector, ReplayFactors, step.loop)
+            found = step.backward(upstream, present, stash, ctx.random_state, factors)
         if grad_stash is not None:
             add_stash_gradient(found, grad_stash, step.graph)
         return None, None, *found
