@@ -42,6 +42,8 @@ def pin(tensors: Sequence[Tensor | None], loop: Loop | None = None) -> list[Any]
     They keep their storage if `.data` is replaced. Unlike views, they do not hold the tensors themselves, which would
     keep a batch alive and stop `swap_tensors`; and selective checkpointing sees no op.
     """
+    if not torch.is_grad_enabled():
+        return [None if tensor is None else tensor.detach() for tensor in tensors]
     return list(_Pin.apply(loop, *tensors))
 
 

@@ -1,5 +1,6 @@
 """Allocate the static buffers that graphs read and write, and lay tensors out in them."""
 
+import functools
 import math
 from collections.abc import Hashable, Iterable
 from typing import NamedTuple, Self
@@ -33,8 +34,11 @@ class TensorLayout(NamedTuple):
 
         The gaps stay, since torch chooses its kernels by them, and with them the order of dropout's numbers.
         """
-        shape = tuple(tensor.shape)
-        given = tensor.stride()
+        return cls._compact(tuple(tensor.shape), tensor.stride(), tensor.dtype)
+
+    @classmethod
+    @functools.lru_cache(maxsize=4096)  # each loop asks for all of its tensors; the size was not measured
+    def _compact(cls, shape: tuple[int, ...], given: tuple[int, ...], dtype: torch.dtype) -> Self:
         strides = [0] * len(shape)
         given_reach = reach = 1
         for axis in sorted(range(len(shape)), key=given.__getitem__):
@@ -48,7 +52,7 @@ class TensorLayout(NamedTuple):
             if shape[axis] <= 1:
                 strides[axis] = following
             following = max(1, strides[axis] * shape[axis])
-        return cls(shape, tuple(strides), tensor.dtype)
+        return cls(shape, tuple(strides), dtype)
 
     @property
     def nbytes(self) -> int:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..ops.modes import without_autocast
 from .buffers import Arena, TensorLayout, alias, offset_of, storage_address
 from .copies import CopyIn
 from .inspection import OpCall
@@ -94,7 +95,7 @@ class SteadyTensors:
     def load(self, shared: Sequence[Tensor]) -> None:
         self._copy_in([shared[at] for at in self._copied])
         if self._hoisted:
-            with torch.no_grad(), torch.autocast(self._arena.device.type, enabled=False):
+            with without_autocast(self._arena.device.type):
                 for call, buffer in self._hoisted.values():
                     buffer.copy_(call.run())
 
