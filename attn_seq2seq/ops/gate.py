@@ -175,6 +175,14 @@ class CheckedLayouts:
             return False
         return self._guard(*tensors)
 
+    def have_their_storage(self, tensors: Sequence[Tensor]) -> bool:
+        """Do as `covers` does, for tensors whose layouts are known to match."""
+        for index, itemsize, extent in self._sizes:
+            tensor = tensors[index]
+            if tensor.storage_offset() * itemsize + extent > tensor.untyped_storage().nbytes():
+                return False
+        return True
+
 
 def version(tensor: Tensor) -> int | None:
     return None if tensor.is_inference() else compat.version_of(tensor)

@@ -88,9 +88,9 @@ class ReplayLoop:
         return [*readers, *mode_readers(self._like)]
 
     def repeat(self, varying: Sequence[Tensor]) -> tuple[Tensor, ...]:
-        """Run a step, for a caller that knows that nothing which could end the replays has changed since the last."""
+        """Run a step, for a caller that knows that the `readers` and the inputs' layouts are as at the last."""
         route = self._last
-        if route is None or not route.checked.covers(varying):
+        if route is None or not route.checked.have_their_storage(varying):
             return self(*varying)
         return self._replay(route, varying)
 

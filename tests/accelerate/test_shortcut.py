@@ -114,12 +114,12 @@ CHANGES = {
 
 @every_mode
 @pytest.mark.parametrize("run", [nn.Module.__call__, Changing.forward], ids=["inside the model", "outside it"])
-def test_every_step_after_the_second_takes_it(shortcuts, mode, run):
+def test_every_step_after_the_first_takes_it(shortcuts, mode, run):
     plain, fast = warm_twins(mode, shortcuts)
     with calls_of(fast, "step") as calls:
         assert_alike(program_of(mode, run=run), plain, fast, ours=())
     assert calls == {"traced": STEPS}
-    assert sum(shortcuts) == STEPS - 2 - (mode is torch.enable_grad)  # in training the first has a trace of its own
+    assert sum(shortcuts) == STEPS - 1 - (mode is torch.enable_grad)  # in training the first has a trace of its own
 
 
 @every_mode
@@ -241,6 +241,26 @@ def test_an_edited_input_that_comes_to_share_its_memory(shortcuts):
     assert any(shortcuts)
 
 
+@every_mode
+def test_a_step_that_appends_to_a_list_and_branches_on_its_index_takes_it(shortcuts, mode):
+    class Logging(Loop):
+        def step(self, state, encoded, index):
+            self.history.append(super().step(state, encoded))
+            return state * 2 if index > STEPS else state + 1
+
+        def forward(self, encoded, _):
+            self.history, state = [], encoded.mean(1)
+            for index in range(2, STEPS + 2):
+                state = self.step(state, encoded, index)
+            return [state + self.history[0], *self.history]
+
+    plain, fast = warm_twins(mode, shortcuts, Logging())
+    for _ in range(3):
+        shortcuts.clear()
+        assert_alike(program_of(mode), plain, fast, ours=())
+    assert sum(shortcuts) >= STEPS - 3
+
+
 def test_a_step_that_draws_from_python_draws_once_though_its_keys_change(shortcuts):
     class Drawing(Changing):
         def step(self, state, encoded):
@@ -258,16 +278,16 @@ def test_a_step_that_draws_from_python_draws_once_though_its_keys_change(shortcu
 
 
 def test_a_trace_is_dropped_when_an_object_dies_whose_id_it_compares(shortcuts):
-    """Another object could get that id."""
+    """Another object could get that id. It lies in a list, since a watch would keep an attribute alive."""
 
     class Configured(Changing):
         def step(self, state, encoded):
-            return super().step(state, encoded) * self.settings.gain
+            return super().step(state, encoded) * self.settings[0].gain
 
     def settings(gain):
         module = types.ModuleType("settings")
         module.gain = gain
-        return module
+        return [module]
 
     def replace(model, _):
         (trace, _), *_ = swap_of(model, "step")._traces._known
@@ -282,7 +302,7 @@ def test_a_trace_is_dropped_when_an_object_dies_whose_id_it_compares(shortcuts):
     gc.collect()
     shortcuts.clear()
     program_of(torch.no_grad, replace)(fast)
-    assert shortcuts[: CHANGE_AT - 1] == [True] * (CHANGE_AT - 2) + [False]
+    assert shortcuts[:CHANGE_AT] == [True] * (CHANGE_AT - 1) + [False]
 
 
 @every_mode

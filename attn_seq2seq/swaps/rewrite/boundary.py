@@ -58,6 +58,10 @@ def note_call(step: Looping) -> bool:
     return calls[step] > 1
 
 
+def is_open() -> bool:
+    return _open.calls is not None
+
+
 def must_count(step: Looping) -> bool:
     """Return True if one more call of the step would change what the end of this `forward` does."""
     return _open.calls is not None and _open.calls.get(step, 0) < 2

@@ -87,7 +87,7 @@ class Writer:
 def define(name: str, parameters: Iterable[Variable], lines: Sequence[Line], results: object) -> Any:
     """Compile the lines into a function, which drops each value after its last use.
 
-    Its attribute `source` is its text. Two functions of one program that have the same `key` do the same.
+    Its attribute `source` is its text. Two functions that have the same `key` do the same.
     """
     constants: dict[str, object] = {}
 
@@ -114,8 +114,15 @@ def define(name: str, parameters: Iterable[Variable], lines: Sequence[Line], res
     exec(compile(source, f"<traced step: {name}>", "exec"), constants)
     defined: Any = constants.pop(name)  # or it would be in a cycle with its globals
     defined.source = source
-    defined.key = source, *[repr(value) for value in constants.values() if isinstance(value, (float, tuple))]
+    defined.key = source, *[_key_of(value) for label, value in constants.items() if label != "__builtins__"]
     return defined
+
+
+def _key_of(constant: object) -> Hashable:
+    """Return a key for a constant. As numbers, 0.0 and -0.0 would be equal, and a NaN unequal to itself."""
+    if isinstance(constant, (float, complex, tuple)):
+        return repr(constant)
+    return constant if isinstance(constant, Hashable) else object(), getattr(constant, "__code__", None)
 
 
 def _text(value: object, constant: Callable[[object], str]) -> str:

@@ -30,7 +30,11 @@ PYTHON_WRAPPERS = ("torch._dynamo", "torch._numpy")  # modules whose functions d
 _cache_entries = torch._C._dynamo.eval_frame._debug_get_cache_entry_list
 _UTILS = "__import_torch_dot__dynamo_dot_utils"
 # Dynamo's own versions switch it off and on again, for each size that a graph takes.
-_READERS = {"call_size": Tensor.size, "call_stride": Tensor.stride, "call_storage_offset": Tensor.storage_offset}
+_READERS = {
+    "call_size": lambda tensor, axis: tensor.shape[axis],  # quicker than `size(axis)`, which parses its arguments
+    "call_stride": Tensor.stride,
+    "call_storage_offset": Tensor.storage_offset,
+}
 _plain_utils = SimpleNamespace(**{**vars(_dynamo.utils), **_READERS})
 _SETTINGS = {
     "skip_nnmodule_hook_guards": False,  # or a hook that is added later is ignored
@@ -41,6 +45,7 @@ _SETTINGS = {
     "invalidate_compile_context_weakrefs": True,  # or `swap_tensors` refuses the parameters
     "skip_tensor_guards_with_matching_dict_tags": False,  # or a parameter's new `.data` may have another shape unseen
     "use_recursive_dict_tags_for_guards": False,
+    "use_lamba_guard_for_object_aliasing": False,  # or a watch must run those guards as they are
     "record_runtime_overhead": False,
     "suppress_errors": False,
     "recompile_limit": 1 << 30,  # each step has a cap of its own
@@ -120,6 +125,11 @@ def unmark(tensors: Iterable[Tensor]) -> None:
     """Remove the attribute that Dynamo leaves on parameters and buffers, which would go into pickles."""
     for tensor in tensors:
         vars(tensor).pop("_dynamo_static_input_type", None)
+
+
+def global_settings() -> str:
+    """Describe the settings of this thread and process for which a trace holds, such as grad mode and TF32."""
+    return f"{torch._C._dynamo.guards.GlobalStateGuard().__getstate__()} {torch.get_default_device()}"
 
 
 def graph_being_traced() -> fx.Graph:

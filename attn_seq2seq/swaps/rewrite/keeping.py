@@ -90,6 +90,10 @@ class LoopWork:
         }
         return once(self, *aliases)
 
+    def has_the_shapes_of(self, steady: Sequence[Tensor]) -> bool:
+        """False if the batch has shrunk since `run_once`."""
+        return [alias.shape for alias in self.latest["aliases"]] == [tensor.shape for tensor in steady]
+
     def as_parameter(self, alias: Tensor) -> Tensor:
         """Return the parameter that `run_once` made this alias of, or else the alias."""
         return self._parameter_of.get(id(alias), alias)

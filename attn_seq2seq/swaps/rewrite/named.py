@@ -93,12 +93,20 @@ class NamedStep(Swap):
             self.replayer.close()
 
     def run(self, module: nn.Module, /, *args: object, **kwargs: object) -> object:
-        reference = None if self._runner is None else self._runner.history.shortcut
+        runner = self._runner
+        reference = None if runner is None else runner.history.shortcut
         shortcut = None if reference is None else reference()
-        if shortcut is not None:
-            result = shortcut.call(getattr(type(module), self.name), module, args, kwargs)
+        if runner is not None and shortcut is not None:
+            method = getattr(type(module), self.name)
+            if shortcut.trace.lists.names:
+                with shortcut.trace.lists.set_aside(module):
+                    result = shortcut.call(method, module, args, kwargs)
+            else:
+                result = shortcut.call(method, module, args, kwargs)
             if result is not MISS:
                 self._traced_calls += 1
+                if shortcut.is_unused:
+                    runner.note_first_use(shortcut)
                 if self.on_traced_call is not None:
                     self.on_traced_call(shortcut.route.plan, shortcut.route.why_not_replayed)
                 return result
@@ -121,8 +129,9 @@ class NamedStep(Swap):
     def _run_traced(self, attempts: _Attempts, module: nn.Module, args: Args, kwargs: Kwargs) -> object:
         """Return the call's result from a trace that fits it, or `MISS` if none does."""
         result = MISS
-        if self._traces is not None:
-            result = self._traces.call(self._run_graph, getattr(type(module), self.name), module, args, kwargs)
+        if self._traces is not None and self._runner is not None:
+            frame = {"function": getattr(type(module), self.name), "module": module, "args": args, "kwargs": kwargs}
+            result = self._traces.call(self._run_graph, self._runner.history.quick_guards, frame)
         attempts.has_just_missed = result is MISS
         return result
 

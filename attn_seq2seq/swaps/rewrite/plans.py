@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -15,6 +15,13 @@ from .nodes import name_of
 from .planning import Planner, PlanOptions
 from .program import Program
 from .refusals import is_patched
+
+
+class PlanKey(frozenset[Hashable]):
+    """A `PlanKey` is equal for plans whose graphs are. It is a set only so that its hash is worked out once."""
+
+    def __new__(cls, *parts: Hashable) -> "PlanKey":
+        return super().__new__(cls, [parts])
 
 
 class Plan:
@@ -71,7 +78,9 @@ class Plan:
         parameters = [*shared, *([given[at] for at in varying_at] if options.is_replayed else given)]
         self.each = define("each", [planner.modes] * program.has_modes + parameters, each, results)
         self.source = f"{self.once.source}\n\n{self.each.source}"
-        self.key = program, self.each.key  # not the sizes, among which are strides that follow the number of steps
+        # Not the program, since a loop's first step often has a trace of its own that does the same as the others'.
+        # Nor the sizes, among which are strides that follow the number of steps.
+        self.key = PlanKey(program.settings, *[program.names[at] for at in self.steady_at], self.each.key)
         if program.has_modes:
             self.each = functools.partial(_undoing_modes, self.each)
         self.parts = frozenset(line.part for line in lines if line.part is not None)

@@ -34,6 +34,7 @@ class Program:
     def __init__(self, traced: fx.Graph, inputs: Sequence[object]) -> None:
         """Copy and analyse the graph. Raise `RefusalError` if it holds or reads anything that a plan cannot keep."""
         _check_plain(traced, inputs)
+        self.settings = compat.global_settings()
         self.graph = fx.Graph()
         self.graph.output(self.graph.graph_copy(traced, {}))
         self.inputs: list[Node] = list(self.graph.find_nodes(op="placeholder"))
@@ -171,7 +172,8 @@ class Program:
         self.edited_at = [at for at, node in tensors.items() if self.is_edited(node)]
         unedited = [at for at, node in tensors.items() if at not in self.edited_at and node in self.facts]
         self.parameters_at = tuple([at for at in unedited if tensors[at] in self.parameters])
-        self.unedited = [(at, self.names[at]) for at in unedited if at not in self.parameters_at]
+        self.unedited_at = [at for at in unedited if at not in self.parameters_at]
+        self.unedited = [(at, self.names[at]) for at in self.unedited_at]
         self.numbers_at = [at for at, node in enumerate(self.inputs) if at not in tensors and node.users]  # not sizes
         self.host_numbers_at = [at for at, node in enumerate(self.inputs) if node in self.host_numbers]
         self.like_at = next(iter(self.parameters_at or tensors))  # of a tensor that gives the device

@@ -40,6 +40,10 @@ class ReplayChoice:
         self._is_watched = False
         self._obstacles: dict[Program, str | None] = {}
 
+    @property
+    def is_in_a_loop(self) -> bool:
+        return bool(self._last.numbers)
+
     def obstacle(self, program: Program, inputs: Sequence[Any], has_new_inputs: bool) -> str | None:
         """Say why this call is not to be replayed, or return None if it is."""
         if self._replayer is None:

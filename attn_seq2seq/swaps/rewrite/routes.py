@@ -44,7 +44,7 @@ class StepRoute:
         return self._after(self.replay_loop(*plan.varying_of(inputs)), inputs)
 
     def repeat(self, *inputs: object) -> object:
-        """Replay one more step, for a caller that has compared the `readers` of the replayed loop."""
+        """Replay one more step, for a caller that has compared the inputs' layouts and the loop's `readers`."""
         plan = self.plan
         if not self._has_these(inputs) or (plan.program.edited_at and edits_an_alias(plan.program, inputs)):
             raise OtherInputsError
@@ -64,7 +64,7 @@ class StepRoute:
         return results
 
     def settle(self, inputs: Sequence[object], work: LoopWork) -> None:
-        """Note a second call in a row that took this route. Later ones need only bring the very same tensors."""
+        """Let later calls take this route if they only bring the very same steady tensors."""
         plan = self.plan
         steady = plan.steady_of(inputs)
         batch = [tensor for tensor in steady if not isinstance(tensor, nn.Parameter)]
@@ -74,6 +74,12 @@ class StepRoute:
         self._alive = [weakref.ref(tensor, self._dead.append) for tensor in batch]
         self._checks: list[Callable[[], bool]] = work.checks(steady, plan.watched)
         self.is_settled = bool(batch)  # with none, go on looking for tensors that are steady
+
+    def replays_the_same(self, plan: Plan) -> bool:
+        """True if this route's replayed loop can go on with that plan's steps, as after a loop's first step."""
+        own = self.plan
+        is_alike = (own.key, own.once.key, own.watched) == (plan.key, plan.once.key, plan.watched)
+        return is_alike and self.replay_loop is not None
 
     def serves(self, program: Program, inputs: Sequence[object]) -> bool:
         return self.is_settled and program is self.plan.program and self._has_these(inputs)
@@ -91,5 +97,6 @@ class StepRoute:
 
 def edits_an_alias(program: Program, inputs: Sequence[Any]) -> bool:
     """Return True if the step edits memory that another input shares. Dynamo does not guard against that."""
-    edited = [inputs[at].untyped_storage().data_ptr() for at in program.edited_at]
-    return any([inputs[at].untyped_storage().data_ptr() in edited for at, _ in program.unedited])  # noqa: C419
+    edited = {inputs[at].untyped_storage().data_ptr() for at in program.edited_at}
+    storages = map(Tensor.untyped_storage, map(inputs.__getitem__, program.unedited_at))
+    return not edited.isdisjoint(map(torch.UntypedStorage.data_ptr, storages))

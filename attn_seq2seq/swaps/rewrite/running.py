@@ -24,6 +24,7 @@ from .routes import StepRoute, edits_an_alias
 from .shortcut import Shortcut
 from .sightings import Sighting, Sightings, check_hooks
 from .trace import Trace
+from .watching import QuickGuards
 
 _MOST_PLANS = 1024  # as many as there may be graphs; not measured
 
@@ -32,6 +33,8 @@ class _ThreadHistory(threading.local):
     def __init__(self) -> None:
         self.sightings = Sightings()
         self.ending = loops.Loop()  # of the latest loop, which a backward pass ends
+        self.repeated: set[Program] = set()  # those whose latest route was taken a second time
+        self.quick_guards: dict[Trace, QuickGuards] = {}  # of the traces that have been replayed
         self.shortcut: weakref.ref[Shortcut] | None = None
 
 
@@ -62,31 +65,46 @@ class StepRunner:
         if route is None or not route.serves(program, inputs):
             work = route = None  # so that two loops' work is never alive at once
             route = self._find_route(program, inputs, is_entangled)
-        has_no_end = not (is_bounded or edits.is_checked_at_once(like) or torch.is_grad_enabled())
-        if has_no_end:  # nothing will show where this loop ends
+        elif program not in self.history.repeated:
+            self._note_a_repeat(route.plan)
+        if _has_no_end(like, is_bounded):
             self._compare_on_the_device(like)
         results = route.run(inputs)
+        if route.replay_loop is not None and trace not in self.history.quick_guards:
+            self.history.quick_guards[trace] = QuickGuards(trace)
         if route.replay_loop is not None and self._choice.has_been_refused(route.plan):
             route.is_settled = False
         if not route.is_settled:
             self._choice.note_results(program, results)
         if program.holds_its_loop:
             loops.end_loops_of(self, on_every_thread=False)
-        elif Shortcut.suits(trace, route) and not boundary.must_count(self):
-            self._offer_a_shortcut(trace, route, like, has_no_end)
+        elif Shortcut.suits(trace, route) and not (program in self.history.repeated and boundary.must_count(self)):
+            self._offer_a_shortcut(trace, route, like)
         return route, results
 
-    def _offer_a_shortcut(self, trace: Trace, route: StepRoute, like: Tensor, has_no_end: bool) -> None:
+    def note_first_use(self, shortcut: Shortcut) -> None:
+        """Learn from a shortcut's first call what the usual way would have learnt from it."""
+        shortcut.is_unused = False
+        boundary.note_call(self)
+        self._note_a_repeat(shortcut.route.plan)
+        self.history.quick_guards[shortcut.trace].note_a_hit()
+
+    def _note_a_repeat(self, plan: Plan) -> None:
+        self.history.repeated.add(plan.program)
+        self.history.sightings.note_repeats([plan.program.names[at] for at in plan.steady_at])
+
+    def _offer_a_shortcut(self, trace: Trace, route: StepRoute, like: Tensor) -> None:
         """Let the next calls skip all of `run`. The loop's work owns the shortcut, which holds the batch's storage."""
         work: LoopWork | None = loops.kept_at(self, None, like)
-        if work is not None and route.replay_loop is not None:
-            route.comparisons = work.comparisons() if has_no_end else ()
+        watch = self.history.quick_guards[trace].watch
+        if work is not None and watch is not None and route.replay_loop is not None:
+            route.comparisons = work.comparisons() if _has_no_end(like, boundary.is_open()) else ()
             readers: list[modes.Reader] = [
                 *route.replay_loop.readers(),
                 loops.reader_of(self, None),
                 boundary.count_forwards,
             ]
-            shortcut = work.latest["shortcut"] = Shortcut(trace, route, readers)
+            shortcut = work.latest["shortcut"] = Shortcut(trace, watch, route, readers)
             self.history.shortcut = weakref.ref(shortcut)
 
     def end_loop(self, has_failed: bool) -> None:
@@ -108,12 +126,14 @@ class StepRunner:
         if self.history.ending.ended:
             self._choice.end_loop()
         known = len(sightings.latest)
+        # In training the call after a loop's first must look for hooks on that one's results.
+        may_settle = program in self.history.repeated and (self._choice.is_in_a_loop or not torch.is_grad_enabled())
         steady = program.parameters_at
         if not program.holds_its_loop:
             steady += sightings.are_steady(inputs, program.unedited)
         obstacle = self._choice.obstacle(program, inputs, has_new_inputs=len(sightings.latest) > known)
         if obstacle is None:
-            route = self._route(self._plan(program, inputs, steady, is_replayed=True), inputs, None)
+            route = self._route(self._plan(program, inputs, steady, is_replayed=True), inputs, None, may_settle)
             assert route.replay_loop is not None
             if route.replay_loop.may_replay(inputs[program.like_at]):
                 return route
@@ -144,14 +164,23 @@ class StepRunner:
             return StepRoute(plan, (), obstacle, None)
         steady = list(plan.steady_of(inputs))
         work = self._work(plan, steady, inputs[plan.program.like_at])
-        route: StepRoute | None = work.latest.get("route")
-        if route is not None and route.plan is plan and route.obstacle == obstacle:
+        last: StepRoute | None = work.latest.get("route")
+        if last is not None and last.plan is plan and last.obstacle == obstacle:
+            self.history.repeated.add(plan.program)
+            last.settle(inputs, work)
+            return last
+        if obstacle is None and last is not None and last.replays_the_same(plan) and work.has_the_shapes_of(steady):
+            route = StepRoute(plan, (), None, work)
+            route.replay_loop = last.replay_loop
+        else:
+            shared = work.run_once(plan.once, steady, plan.watched)
+            route = StepRoute(plan, shared, obstacle, work)
+            if obstacle is None:
+                route.replay_loop = self._choice.start(plan, list(map(work.as_parameter, shared)))
+        work.latest["route"] = route
+        self.history.repeated.discard(plan.program)
+        if may_settle:
             route.settle(inputs, work)
-            return route
-        shared = work.run_once(plan.once, steady, plan.watched)
-        route = work.latest["route"] = StepRoute(plan, shared, obstacle, work)
-        if obstacle is None:
-            route.replay_loop = self._choice.start(plan, list(map(work.as_parameter, shared)))
         return route
 
     def _work(self, plan: Plan, steady: list[Tensor], like: Tensor) -> LoopWork:
@@ -181,6 +210,11 @@ class StepRunner:
             _end_in_backward, loop, weakref.ref(work), hooks, self._name, choice, work.returned
         )
         return work
+
+
+def _has_no_end(like: Tensor, is_bounded: bool) -> bool:
+    """True if nothing will show where this loop ends, so that a GPU must look for edits at every step."""
+    return not (is_bounded or edits.is_checked_at_once(like) or torch.is_grad_enabled())
 
 
 def _end_in_backward(

@@ -14,15 +14,17 @@ from .findings import MISS
 from .refusals import state_readers
 from .routes import OtherInputsError, StepRoute
 from .trace import Trace
+from .watching import Watch
 
 
 class Shortcut:
-    def __init__(self, trace: Trace, route: StepRoute, loop_readers: Sequence[Reader]) -> None:
-        """Record the present state. Make a `Shortcut` just after a call has taken this trace and this route."""
+    def __init__(self, trace: Trace, watch: Watch, route: StepRoute, loop_readers: Sequence[Reader]) -> None:
+        """Record the present state, just after a call for which the watch held has taken this trace and this route."""
+        self.trace = trace
         self.route = route
-        self._guards = trace.guards
-        self._fits = trace.fits
-        self._readings = Readings([*state_readers(), *trace.methods, *loop_readers])
+        self.is_unused = True
+        self._holds = watch.holds
+        self._readings = Readings([*state_readers(), *loop_readers])
         self._bytecode = trace.calling(route.repeat)
 
     @staticmethod
@@ -34,7 +36,7 @@ class Shortcut:
     def call(self, method: Callable[..., object], module: nn.Module, args: Args, kwargs: Kwargs) -> object:
         """Return the method's result, or `MISS` if the call must go the usual way. It has then had no effect."""
         frame = {"function": method, "module": module, "args": args, "kwargs": kwargs}
-        if not (self._readings.holds() and self._fits(frame) and self._guards() is not None):
+        if not (self._readings.holds() and self._holds(frame) and self.trace.guards() is not None):
             return MISS
         try:
             return self._bytecode(method, module, args, kwargs)

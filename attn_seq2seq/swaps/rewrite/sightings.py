@@ -1,7 +1,7 @@
 """Find which of a step's tensors are *steady*: the same from one call to the next, or a prefix of the last."""
 
 import weakref
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -80,6 +80,11 @@ class Sightings:
             if sighting.is_steady:
                 steady.append(at)
         return tuple(steady)
+
+    def note_repeats(self, names: Iterable[str]) -> None:
+        """Note that a call has brought these inputs' tensors again."""
+        for sighting in filter(None, map(self.latest.get, names)):
+            sighting.is_repeated = True
 
 
 def hooks_of(tensor: Tensor) -> dict[int, object]:

@@ -1,14 +1,16 @@
 """Check and run one of Dynamo's traces directly, since Dynamo's frame evaluation costs more than a replayed step."""
 
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping
 from types import CodeType, FunctionType
+from typing import Any
 
-from ...ops.modes import Reader
+from ...ops.modes import Reader, Readings
 from . import compat
+from .lists import AppendedLists
 from .program import Program
 
-Frame = dict[str, object]  # the arguments of the function that was traced, by name
+Frame = dict[str, Any]  # the arguments of the function that was traced, by name
 
 
 class Trace:
@@ -20,11 +22,15 @@ class Trace:
         entry: FunctionType,
         guards: compat.Guards,
         bytecode: CodeType,
-        methods: Sequence[Reader],
+        methods: Mapping[tuple[type, str], Reader],
+        lists: AppendedLists,
     ) -> None:
         """Keep a trace. `methods` look up the methods that it traced, since its guards would not notice a patch."""
         self.program = program
-        self.methods = methods
+        self.lists = lists
+        self.methods = list(methods)
+        self.unpatched = Readings(list(methods.values()))
+        self.namespace = entry.__globals__
         self.fits: Callable[[Frame], bool] = guards.root.check
         self.guards = weakref.ref(guards)  # Dynamo drops them when an object dies whose id they compare
         self.draws_before_the_graph = compat.draws_before_the_graph(bytecode)

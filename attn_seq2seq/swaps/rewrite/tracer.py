@@ -9,7 +9,7 @@ import logging
 import random
 import threading
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import CodeType, FunctionType
 from typing import Any
 
@@ -26,6 +26,7 @@ from .nodes import line_of, reads_of
 from .program import Program
 from .refusals import LongLoopError, RefusalError, check_code, users_line
 from .trace import Frame, Trace
+from .watching import QuickGuards
 
 # Dynamo takes about a fifth of a second for each step of a loop, on a Zen 3. No other cap was measured.
 MOST_STEPS = 64  # of a loop within one trace
@@ -77,22 +78,20 @@ class Traces:
         self._lists = AppendedLists()
         self._known: list[tuple[Trace, Callable[..., object]]] = []  # with their functions; the last to fit comes first
 
-    def call(
-        self, runner: Runner, function: Callable[..., object], module: nn.Module, args: Args, kwargs: Kwargs
-    ) -> object:
+    def call(self, runner: Runner, quick: Mapping[Trace, QuickGuards], frame: Frame) -> object:
         """Return the method's result, with `runner` in place of the graph, or `MISS` if no trace fits the call."""
         if not self._unpatched.holds():  # Dynamo would not notice
             self._start_again()
-        frame = {"function": function, "module": module, "args": args, "kwargs": kwargs}
         if not self._lists.names:
-            return self._run(runner, frame)
-        with self._lists.set_aside(module):
-            return self._run(runner, frame)
+            return self._run(runner, quick, frame)
+        with self._lists.set_aside(frame["module"]):
+            return self._run(runner, quick, frame)
 
-    def _run(self, runner: Runner, frame: Frame) -> object:
+    def _run(self, runner: Runner, quick: Mapping[Trace, QuickGuards], frame: Frame) -> object:
         known = self._known
         for at, (trace, function) in enumerate(known):
-            if trace.fits(frame) and trace.guards() in compat.cached_for(self._entry):
+            fits = quick[trace].fit if trace in quick else trace.fits
+            if fits(frame) and trace.guards() in compat.cached_for(self._entry):
                 if at:
                     self._known = [known[at], *known[:at], *known[at + 1 :]]
                 _current.runner = runner
@@ -152,7 +151,7 @@ class Traces:
         known = [(trace, function) for trace, function in self._known if cached.pop(trace.guards(), None)]
         for guards, bytecode in cached.items():
             if guards.check(frame):
-                trace = Trace(program, self._entry, guards, bytecode, list(self._methods.values()))
+                trace = Trace(program, self._entry, guards, bytecode, self._methods, self._lists)
                 known.insert(0, (trace, trace.calling(functools.partial(_run_graph, trace))))
         self._known = known
 

@@ -1,0 +1,272 @@
+"""A watch answers for Dynamo's guards, so it must fail wherever they do. They are the reference here."""
+
+import collections
+import contextlib
+import dataclasses
+import gc
+import sys
+import types
+import weakref
+from unittest import mock
+
+import pytest
+import torch
+from named import E, halving
+from torch import nn
+
+from attn_seq2seq import accelerate
+from attn_seq2seq.swaps.rewrite import watching
+from attn_seq2seq.swaps.rewrite.tracer import Traces
+from attn_seq2seq.swaps.rewrite.watching import QuickGuards, translation
+from machine import DEVICE
+
+SCALE = 1.0
+SETTINGS = {"shift": 0.5}
+
+
+def squash(state, slope=1.0, *, power=1):
+    return (state * slope).tanh() ** power
+
+
+def other_squash(state, slope=1.0, *, power=1):
+    return state
+
+
+def scaling(factor):
+    return lambda state: state * factor
+
+
+@dataclasses.dataclass
+class Carry:
+    state: torch.Tensor
+    gain: float = 1.0
+
+
+class Base(nn.Module):
+    offset = 1.0
+
+    def finish(self, state):
+        return state + self.offset
+
+
+class Everything(Base):
+    def __init__(self):
+        super().__init__()
+        self.rnn, self.linear = nn.GRU(E, E), nn.Linear(E, E)
+        self.stack = nn.Sequential(collections.OrderedDict(first=nn.Linear(E, E), second=nn.ReLU()))
+        self.register_buffer("mean", torch.zeros(E))
+        self.rate, self.order, self.options, self.name = 0.5, [1, 0], {"bias": 1.0}, "plain"
+        self.settings, self.scale = types.SimpleNamespace(gain=2.0), scaling(3.0)
+
+    def step(self, input, carry, index, *pair, mask=None):
+        state, _ = self.rnn(input[None], carry.state[None])
+        state = self.stack(self.linear(state[0])) * carry.gain - self.mean + self.keys.sum(1) + pair[0] * pair[1]
+        state = squash(self.scale(state)) * self.rate * SCALE * self.settings.gain + SETTINGS["shift"]
+        state = state.permute(self.order) + self.options["bias"] + self.options.get("more", 0)
+        state = state * 2 if index < 10 and self.name == "plain" else state
+        state = state + 1 if hasattr(self, "extra") or mask is not None or self.training else state
+        self.last = state
+        return self.finish(nn.functional.dropout(state.cos(), 0.0))
+
+
+def rows(count=3, **options):
+    return torch.randn(count, E, device=DEVICE, **options)
+
+
+def frame_of(model, index=2, count=3):
+    model.keys = torch.randn(count, 5, E, device=DEVICE)
+    args = torch.randn(count, 7, E, device=DEVICE)[:, index], Carry(rows(count)), index, rows(count), rows(count)
+    return {"function": Everything.step, "module": model, "args": args, "kwargs": {}}
+
+
+def traced(model):
+    traces = Traces()
+    assert not isinstance(traces.add(*frame_of(model).values()), Exception)
+    ((trace, _),) = traces._known
+    return traces, trace
+
+
+@pytest.fixture(scope="module")
+def subject():
+    model = Everything().to(DEVICE).eval()
+    accelerate(model, backend="eager")  # so that the guards pass through stand-ins
+    model.last = None
+    return model, *traced(model)
+
+
+def watch_of(model, trace, changing):
+    """With `changing`, every dictionary is read entry by entry, as one is that the program keeps writing to."""
+    paths = mock.MagicMock(__contains__=lambda *_: changing)
+    frame = frame_of(model)
+    return translation.write_watch(trace, frame, paths)(frame, None)
+
+
+def setting(path, value):
+    def change(model, _):
+        *owners, name = path.split(".")
+        owner = model
+        for each in owners:
+            owner = getattr(owner, each)
+        return replaced(owner, name, value(getattr(owner, name)) if callable(value) else value)
+
+    return change
+
+
+@contextlib.contextmanager
+def replaced(owner, name, value):
+    before = getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, before)
+
+
+@contextlib.contextmanager
+def twice(swap):
+    swap()
+    try:
+        yield
+    finally:
+        swap()
+
+
+def argument(at, make):
+    def change(_, frame):
+        args = list(frame["args"])
+        args[at] = make(args)
+        return mock.patch.dict(frame, args=tuple(args))
+
+    return change
+
+
+def rotate(layers):
+    name = next(iter(layers._modules))
+    layers._modules[name] = layers._modules.pop(name)
+
+
+CHANGES = {
+    "number": setting("rate", 0.25),
+    "number's type": setting("options", {"bias": 1}),
+    "string": setting("name", "other"),
+    "mode": setting("training", True),
+    "list": lambda model, _: twice(model.order.reverse),
+    "entry": lambda model, _: mock.patch.dict(model.options, bias=2.0),
+    "new entry": lambda model, _: mock.patch.dict(model.options, more=2.0),
+    "new attribute": lambda model, _: mock.patch.object(model, "extra", 1, create=True),
+    "object's attribute": setting("settings.gain", 1.0),
+    "class's attribute": lambda *_: replaced(Base, "offset", 2.0),
+    "shadowed attribute": lambda *_: mock.patch.object(Everything, "offset", 2.0, create=True),
+    "inherited method": lambda *_: replaced(Base, "finish", halving(Base.finish)),
+    "method on the instance": lambda model, _: mock.patch.object(model, "finish", torch.sin),
+    "tensors method": lambda *_: mock.patch.object(torch.Tensor, "cos", halving(torch.Tensor.cos)),
+    "torchs function": lambda *_: replaced(nn.functional, "dropout", halving(nn.functional.dropout)),
+    "global": lambda *_: replaced(sys.modules[__name__], "SCALE", 2.0),
+    "global's entry": lambda *_: mock.patch.dict(SETTINGS, shift=0.0),
+    "code": lambda *_: replaced(squash, "__code__", other_squash.__code__),
+    "default": lambda *_: replaced(squash, "__defaults__", (2.0,)),
+    "keyword's default": lambda *_: mock.patch.dict(squash.__kwdefaults__, power=2),
+    "closure": lambda model, _: replaced(model.scale.__closure__[0], "cell_contents", 1.0),
+    "step": lambda _, frame: mock.patch.dict(frame, function=halving(Everything.step)),
+    "layer": setting("linear", lambda _: nn.Identity()),
+    "layer's class": setting("linear.__class__", lambda _: type("Other", (nn.Linear,), {})),
+    "layer's attributes": setting("linear.__dict__", lambda own: {**own, "_forward_hooks": {0: print}}),
+    "layer's forward": setting("linear.forward", lambda _: torch.sin),
+    "order of layers": lambda model, _: twice(lambda: rotate(model.stack)),
+    "hook": lambda model, _: model.stack.second.register_forward_pre_hook(print),
+    "global hook": lambda *_: nn.modules.module.register_module_forward_hook(print),
+    "no bias": setting("linear.bias", None),
+    "frozen weight": setting("linear.weight.requires_grad", False),
+    "weight's data": setting("linear.weight.data", lambda data: data.double()),
+    "flat weights": lambda model, _: twice(model.rnn._flat_weights.reverse),
+    "buffer": setting("mean", lambda mean: mean[:1]),
+    "keys": setting("keys", lambda keys: keys[:2]),
+    "shape": argument(0, lambda _: rows(4)),
+    "strides": argument(3, lambda _: rows().T.contiguous().T),
+    "dtype": argument(3, lambda _: rows(dtype=torch.float64)),
+    "gradient": argument(3, lambda _: rows(requires_grad=True)),
+    "subclass": argument(3, lambda _: nn.Parameter(rows(), requires_grad=False)),
+    "nested tensor": argument(3, lambda _: torch.nested.nested_tensor([rows(), rows(2)])),
+    "no tensor": argument(3, lambda _: 1.0),
+    "alias": argument(3, lambda args: args[4]),
+    "argument's attribute": argument(1, lambda args: Carry(args[1].state, 2.0)),
+    "index": argument(2, lambda _: 10),
+    "keyword": lambda _, frame: mock.patch.dict(frame["kwargs"], mask=1),
+    "fewer arguments": lambda _, frame: mock.patch.dict(frame, args=frame["args"][:-1]),
+    "grad mode": lambda *_: torch.no_grad(),
+    "autocast": lambda *_: torch.autocast(DEVICE.type, torch.bfloat16),
+    "default device": lambda *_: torch.device("meta"),
+}
+
+
+@pytest.mark.filterwarnings("ignore:.*nested tensors")
+@pytest.mark.parametrize("changing", [False, True], ids=["by version", "by entry"])
+@pytest.mark.parametrize("change", CHANGES)
+def test_it_fails_where_the_guards_do(subject, change, changing):
+    model, _, trace = subject
+    frame = frame_of(model)
+    watch = watch_of(model, trace, changing)
+    assert watch.holds(frame)
+    with CHANGES[change](model, frame):
+        fits = change != "nested tensor" and trace.unpatched.holds() and trace.fits(frame)
+        if fits and change in ("default", "shadowed attribute"):
+            pytest.skip("this torch's guards do not notice it")
+        assert not fits and not watch.holds(frame)
+
+
+def fits_of(trace, frames):
+    """For each frame, whether Dynamo's guards had to answer."""
+    guards, asked = QuickGuards(trace), []
+    fits = trace.fits
+    with mock.patch.object(trace, "fits", lambda frame: asked.__setitem__(-1, True) or fits(frame)):
+        for frame in frames:
+            asked.append(False)
+            assert guards.fit(frame)
+    return asked, guards
+
+
+def test_new_tensors_another_index_and_state_on_self_do_not_need_the_guards(subject):
+    model, _, trace = subject
+    asked, _ = fits_of(trace, (frame_of(model, index) for index in [2, 3, 4, 5, 6, 2]))
+    assert asked == [True] * 3 + [False] * 3  # two misses show that the model's attributes keep changing
+
+
+def test_sizes_that_keep_changing_start_ever_fewer_watches(subject):
+    model, _, trace = subject
+    with mock.patch.object(QuickGuards, "_watch_anew", autospec=True, side_effect=QuickGuards._watch_anew) as started:
+        asked, _ = fits_of(trace, (frame_of(model, count=2 + at % 2) for at in range(100)))
+    assert all(asked) and started.call_count == watching._MISSES_TO_LEARN + len([16, 32, 64])
+
+
+def test_an_unknown_kind_of_step_is_followed_by_dynamos_own_expression(subject, monkeypatch):
+    model, _, trace = subject
+    monkeypatch.delitem(watching.compat._STEPS, "CodeGuardAccessor")
+    frame, watch = frame_of(model), watch_of(model, trace, changing=True)
+    assert watch.holds(frame)
+    with CHANGES["code"](model, frame):
+        assert not watch.holds(frame)
+
+
+def test_the_guards_answer_where_no_watch_can_be_written(subject, monkeypatch):
+    model, _, trace = subject
+    monkeypatch.delitem(watching.compat._KINDS, "NO_TENSOR_ALIASING")
+    asked, guards = fits_of(trace, [frame_of(model)] * 3)
+    assert all(asked) and guards.watch is None
+    with torch.no_grad():
+        assert not guards.fit(frame_of(model))
+
+
+def test_it_keeps_neither_a_batch_nor_the_model_alive():
+    model = Everything().to(DEVICE).eval()
+    _traces, trace = traced(model)
+    gc.collect()
+    gc.disable()
+    try:
+        frame = frame_of(model)
+        asked, guards = fits_of(trace, [frame] * 2)
+        assert asked == [True, False]
+        references = [weakref.ref(own) for own in (model, model.keys, *frame["args"][:2])]
+        del model.keys, model, frame
+        assert [reference() for reference in references] == [None] * 4 and guards.watch is not None
+    finally:
+        gc.enable()
