@@ -20,6 +20,9 @@ from .shared import LoopTensors
 from .sites import DeferralSite
 from .workspace import Workspace
 
+# Multiplying a block of rows out takes the host as long as ten steps, whatever its size. So small rows come in blocks
+# of more than the usual number of steps, up to this many bytes. Not measured on a GPU.
+BLOCK_BYTES = 32 << 20
 Handed = Sequence[tuple[DeferralSite, Handover]]
 
 
@@ -155,9 +158,9 @@ class PlanTally:
 class ReplayFactors:
     """These are the `deferred.Factors` of a loop's replayed steps, which all share one slot."""
 
-    def __init__(self, loop: LoopTensors, most_steps: int = STEPS_PER_NODE) -> None:
+    def __init__(self, loop: LoopTensors, most_steps: int | None = None) -> None:
         loop.check_parameters()
-        self._most_steps = min(loop.steps, most_steps)
+        self._most_steps = most_steps or loop.steps
         self._loop = loop
         self._tallies: dict[GradientPlan, PlanTally] = {}
         self._totals: dict[int, Tensor] = {}
@@ -166,7 +169,8 @@ class ReplayFactors:
         """Return the row for the factors of the next step to be replayed, and claim the static sums for this pass."""
         tally = self._tallies.get(plan)
         if tally is None:
-            tally = self._tallies[plan] = PlanTally(plan, self._most_steps, self._totals)
+            steps = max(STEPS_PER_NODE, BLOCK_BYTES // max(plan.row.nbytes, 1))
+            tally = self._tallies[plan] = PlanTally(plan, min(steps, self._most_steps), self._totals)
         self._loop.workspace.sum_for(tally)
         return tally.next_row()
 

@@ -356,8 +356,9 @@ def test_more_steps_need_no_more_graphs_or_plans_though_each_steps_input_then_ha
 
 
 @pytest.mark.parametrize("library", ["torchaudio", "speechbrain", "joeynmt"])
-def test_a_long_loops_factors_are_multiplied_out_in_blocks_and_summed(graphs, library):
+def test_a_long_loops_factors_are_multiplied_out_in_blocks_and_summed(graphs, library, monkeypatch):
     """The first step has a trace of its own, yet joins the others' last block unless it computes something else."""
+    monkeypatch.setattr("attn_seq2seq.replay.shared_gradients.BLOCK_BYTES", 0)
     steps = 2 * STEPS_PER_NODE + 3
     plain, inputs, run = decoder_of(library, 2, 6, steps, 16)
     fast = copy.deepcopy(plain.to(DEVICE))

@@ -11,7 +11,7 @@ from replayed_decoder import ToyDecoder, loss_of, small_leaves, toy_batch, train
 from torch.profiler import ProfilerActivity, profile
 
 from attn_seq2seq.ops.cells import linear
-from attn_seq2seq.replay import Replayer, loop
+from attn_seq2seq.replay import Replayer, loop, shared_gradients
 from machine import DEVICE, running_kernels
 from plain_models import assert_same
 
@@ -59,13 +59,15 @@ def test_a_longer_loop_captures_no_more(graphs, steps):
     assert graphs.captures == captures and graphs.replays == 2 * (5 + steps)
 
 
-def test_factors_are_multiplied_out_once_in_32_steps_first_and_last_included(graphs, monkeypatch):
+@pytest.mark.parametrize(("block_bytes", "blocks"), [(0, [32, 32, 6]), (shared_gradients.BLOCK_BYTES, [70])])
+def test_factors_are_multiplied_out_in_blocks_first_and_last_step_included(graphs, monkeypatch, block_bytes, blocks):
+    monkeypatch.setattr(shared_gradients, "BLOCK_BYTES", block_bytes)
     decoder, products = ToyDecoder(), []
     trained(decoder, toy_batch(), replay=True)
     finish = linear.LinearFactors.finish
     monkeypatch.setattr(linear.LinearFactors, "finish", lambda *a: products.append(len(a[0][0][0])) or finish(*a))
     trained(decoder, toy_batch(batch=3, steps=70), replay=True)
-    assert products == [3 * 6, 3 * 32, 3 * 32]
+    assert products == [3 * steps for steps in blocks]
 
 
 @pytest.mark.kernels
