@@ -61,7 +61,7 @@ class CopyOut:
 
     def __init__(self, buffers: Sequence[Tensor], layouts: Sequence[TensorLayout]) -> None:
         self._buffers = tuple(buffers)
-        self._layouts = layouts
+        self._layouts = list(map(tuple, layouts))  # `starmap` would copy a named tuple at each call
         self._plan: CopyPlan | None = None
 
     def __call__(self, *targets: Tensor) -> tuple[Tensor, ...]:

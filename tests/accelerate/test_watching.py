@@ -161,6 +161,7 @@ CHANGES = {
     "method on the instance": lambda model, _: mock.patch.object(model, "finish", torch.sin),
     "tensors method": lambda *_: mock.patch.object(torch.Tensor, "cos", halving(torch.Tensor.cos)),
     "torchs function": lambda *_: replaced(nn.functional, "dropout", halving(nn.functional.dropout)),
+    "recurrent function": lambda *_: mock.patch.object(torch._VF, "gru", halving(torch.gru)),
     "global": lambda *_: replaced(sys.modules[__name__], "SCALE", 2.0),
     "global's entry": lambda *_: mock.patch.dict(SETTINGS, shift=0.0),
     "code": lambda *_: replaced(squash, "__code__", other_squash.__code__),
@@ -208,7 +209,7 @@ def test_it_fails_where_the_guards_do(subject, change, changing):
     watch = watch_of(model, trace, changing)
     assert watch.holds(frame)
     with CHANGES[change](model, frame):
-        fits = change != "nested tensor" and trace.unpatched.holds() and trace.fits(frame)
+        fits = change != "nested tensor" and trace.fits(frame)
         if fits and change in ("default", "shadowed attribute"):
             pytest.skip("this torch's guards do not notice it")
         assert not fits and not watch.holds(frame)

@@ -31,8 +31,8 @@ _cache_entries = torch._C._dynamo.eval_frame._debug_get_cache_entry_list
 _UTILS = "__import_torch_dot__dynamo_dot_utils"
 # Dynamo's own versions switch it off and on again, for each size that a graph takes.
 _READERS = {
-    "call_size": lambda tensor, axis: tensor.shape[axis],  # quicker than `size(axis)`, which parses its arguments
-    "call_stride": Tensor.stride,
+    "call_size": lambda tensor, axis: tensor.shape[axis],  # with an argument, `size` and `stride` take twice as long
+    "call_stride": lambda tensor, axis: tensor.stride()[axis],
     "call_storage_offset": Tensor.storage_offset,
 }
 _plain_utils = SimpleNamespace(**{**vars(_dynamo.utils), **_READERS})

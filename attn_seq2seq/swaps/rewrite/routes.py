@@ -1,6 +1,5 @@
 """Bind a plan to one loop as a *route*, and check quickly whether the loop's later calls may take it again."""
 
-import itertools
 import operator
 import weakref
 from collections.abc import Callable, Sequence
@@ -9,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...ops import compat
+from ...ops import gate
+from ...ops.compat import version_of
 from ...replay import ReplayLoop
 from . import edits, hoisting
 from .keeping import LoopWork
@@ -63,13 +63,13 @@ class StepRoute:
         self._returned.extend(map(weakref.ref, self.plan.inner_results_of(results)))
         return results
 
-    def settle(self, inputs: Sequence[object], work: LoopWork) -> None:
+    def settle(self, inputs: Sequence[Any], work: LoopWork) -> None:
         """Let later calls take this route if they only bring the very same steady tensors."""
         plan = self.plan
         steady = plan.steady_of(inputs)
         batch = [tensor for tensor in steady if not isinstance(tensor, nn.Parameter)]
-        self._versioned = [not tensor.is_inference() for tensor in steady]
-        self._marks = self._marks_of(inputs)
+        self._numbers = plan.numbers_of(inputs)
+        self._marks = [(at, id(inputs[at]), inputs[at].data_ptr(), gate.version(inputs[at])) for at in plan.steady_at]
         self._dead: list[weakref.ref[Tensor]] = []  # another tensor could get such a one's id
         self._alive = [weakref.ref(tensor, self._dead.append) for tensor in batch]
         self._checks: list[Callable[[], bool]] = work.checks(steady, plan.watched)
@@ -84,15 +84,17 @@ class StepRoute:
     def serves(self, program: Program, inputs: Sequence[object]) -> bool:
         return self.is_settled and program is self.plan.program and self._has_these(inputs)
 
-    def _has_these(self, inputs: Sequence[object]) -> bool:
+    def _has_these(self, inputs: Sequence[Any]) -> bool:
         """Return True if the call has the sizes and the unedited steady tensors that the route was settled on."""
-        return self._marks_of(inputs) == self._marks and not self._dead and all(map(operator.call, self._checks))
-
-    def _marks_of(self, inputs: Sequence[object]) -> list[object]:
-        """Describe the call's sizes and steady tensors. Every step asks, so each loop here runs in C."""
-        steady = self.plan.steady_of(inputs)
-        versions = map(compat.version_of, itertools.compress(steady, self._versioned))
-        return [self.plan.numbers_of(inputs), *map(id, steady), *map(Tensor.data_ptr, steady), *versions]
+        if self._dead or self.plan.numbers_of(inputs) != self._numbers:
+            return False
+        for at, identity, address, version in self._marks:
+            tensor = inputs[at]
+            if id(tensor) != identity or tensor.data_ptr() != address:
+                return False
+            if version is not None and version_of(tensor) != version:
+                return False
+        return all(map(operator.call, self._checks))
 
 
 def edits_an_alias(program: Program, inputs: Sequence[Any]) -> bool:

@@ -29,14 +29,18 @@ class Trace:
         self.program = program
         self.lists = lists
         self.methods = list(methods)
-        self.unpatched = Readings(list(methods.values()))
+        self._unpatched = Readings(list(methods.values()))
         self.namespace = entry.__globals__
-        self.fits: Callable[[Frame], bool] = guards.root.check
+        self._passes: Callable[[Frame], bool] = guards.root.check
         self.guards = weakref.ref(guards)  # Dynamo drops them when an object dies whose id they compare
         self.draws_before_the_graph = compat.draws_before_the_graph(bytecode)
         self._bytecode = bytecode.replace()  # Dynamo cleans up when its own dies, and fails if that is at exit
         self._globals = compat.globals_for(entry)
         self._graph_name = compat.graph_name_in(bytecode)
+
+    def fits(self, frame: Frame) -> bool:
+        """Return True if the guards pass the frame, and none of the methods has been patched."""
+        return self._passes(frame) and self._unpatched.holds()
 
     def calling(self, run_graph: Callable[..., object]) -> Callable[..., object]:
         """Return the bytecode as a function of a frame's values, with `run_graph(*inputs)` in the graph's place."""

@@ -80,12 +80,10 @@ class Traces:
 
     def call(self, runner: Runner, quick: Mapping[Trace, QuickGuards], frame: Frame) -> object:
         """Return the method's result, with `runner` in place of the graph, or `MISS` if no trace fits the call."""
-        if not self._unpatched.holds():  # Dynamo would not notice
-            self._start_again()
-        if not self._lists.names:
-            return self._run(runner, quick, frame)
-        with self._lists.set_aside(frame["module"]):
-            return self._run(runner, quick, frame)
+        if self._lists.names:
+            with self._lists.set_aside(frame["module"]):
+                return self._run(runner, quick, frame)
+        return self._run(runner, quick, frame)
 
     def _run(self, runner: Runner, quick: Mapping[Trace, QuickGuards], frame: Frame) -> object:
         known = self._known
@@ -99,6 +97,8 @@ class Traces:
                     return function(**frame)
                 finally:
                     _current.runner = None
+        if not self._unpatched.holds():  # Dynamo would find its old trace again
+            self._start_again()
         return MISS
 
     @property

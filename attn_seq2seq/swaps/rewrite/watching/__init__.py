@@ -32,11 +32,11 @@ class QuickGuards:
         self._can_be_written = True
 
     def fit(self, frame: Frame) -> bool:
-        """Return True if the trace's guards pass the frame, and none of its methods has been patched."""
+        """Return what the trace's `fits` would."""
         if self.watch is not None and self.watch.holds(frame):
             self._misses = 0
             return True
-        if not (self._trace.unpatched.holds() and self._trace.fits(frame)):
+        if not self._trace.fits(frame):
             return False
         self._misses += 1
         last, self.watch = self.watch, None

@@ -158,6 +158,11 @@ def is_mutable(kind: type) -> bool:
     return not kind.__flags__ & _IMMUTABLE_CLASS
 
 
+def forwards_to_builtins(module: object, name: object) -> bool:
+    """True for a function of the module that recurrent layers call. It takes a microsecond to look up."""
+    return module is torch._VF and name is not None and name not in vars(module)
+
+
 def names_torchs_container(key: object) -> bool:
     """True for a name under which torch keeps parts of a model, such as its parameters or hooks, and never a batch."""
     return key in _MODULES_OWN or str(key).startswith(("_flat_weight", "_global_forward", "_global_back", "__builtins"))

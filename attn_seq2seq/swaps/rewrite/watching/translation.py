@@ -111,6 +111,10 @@ class _Translator:
         if type(parent.value) is ModuleType and step.attribute in vars(parent.value):
             parent = code.follow(parent, compat.ATTRIBUTES, parent.is_fixed)
             step = compat.item_step(str(step.attribute))
+        if compat.forwards_to_builtins(parent.value, step.attribute):
+            attributes = code.follow(code.as_a_constant(parent), compat.ATTRIBUTES, is_fixed=True)
+            self.watch_a_method(type(parent.value), "__getattr__")
+            return code.follow(parent, step, is_fixed=self._watch_its_version(attributes))
         if step.is_an_item and isinstance(parent.value, tuple):
             item = code.follow(parent, step, parent.is_fixed)
             return code.constant(item.value) if parent.origin is None else item
