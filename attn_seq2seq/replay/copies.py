@@ -6,7 +6,7 @@ from typing import Protocol
 
 from torch import Tensor
 
-from attn_seq2seq_kernels.copying import OneByOne
+from attn_seq2seq_kernels.copying import Comparison, OneByOne
 
 from ..ops import backends, compat
 from .buffers import TensorLayout
@@ -19,21 +19,39 @@ class CopyPlan(Protocol):
         """Copy each source to its target. Both must have the layouts that the plan was made for."""
 
 
-def plan_copy(sources: Sequence[Tensor], targets: Sequence[Tensor]) -> CopyPlan:
-    if not (sources and sources[0].is_cuda):
-        return OneByOne()
+def plan_copy(sources: Sequence[Tensor], targets: Sequence[Tensor], comparison: Comparison | None = None) -> CopyPlan:
+    """Plan a batch of copies. The same launch makes the comparison, whose tensors are on the same device."""
+    tensors = sources if comparison is None else comparison.tensors
+    if not (tensors and tensors[0].is_cuda):
+        return OneByOne(comparison)
     plan: CopyPlan = backends.load(
         backends.TRITON_OR_EAGER,
-        sources[0].device,
+        tensors[0].device,
         "copies",
-        lambda kernels: kernels.BatchedCopy(sources, targets),
-        OneByOne,
+        lambda kernels: kernels.BatchedCopy(sources, targets, comparison),
+        lambda: OneByOne(comparison),
     )
     return plan
 
 
 def copy_once(sources: Sequence[Tensor], targets: Sequence[Tensor]) -> None:
     plan_copy(sources, targets).run(sources, targets)
+
+
+class RepeatedComparison:
+    """A `RepeatedComparison` is made at each step: within that step's copies, or else by a launch of its own."""
+
+    def __init__(self, comparison: Comparison) -> None:
+        self.device = comparison.tensors[0].device
+        self._comparison = comparison
+        self._plans: dict[CopyPlan | None, CopyPlan] = {}
+
+    def run(self, plan: CopyPlan | None = None, sources: Sequence[Tensor] = (), targets: Sequence[Tensor] = ()) -> None:
+        """Compare, and make the copies that `plan` would."""
+        joined = self._plans.get(plan)
+        if joined is None:
+            joined = self._plans[plan] = plan_copy(sources, targets, self._comparison)
+        joined.run(sources, targets)
 
 
 class CopyIn:

@@ -14,7 +14,7 @@ from ..ops.modes import Reader, autocast_dtype, current_modes, in_backward, mode
 from . import checking
 from .buffers import TensorLayout
 from .capture import device_obstacle
-from .copies import CopyPlan
+from .copies import CopyPlan, RepeatedComparison
 from .forward import ForwardGraph, StepFunction, autocast_without_cache
 from .shared import LoopTensors
 from .step import GraphedStep, ReplayedStep, mode_obstacle, reason_for, token_for
@@ -39,6 +39,7 @@ class ReplayLoop:
     def __init__(
         self, replayer: "Replayer", each: StepFunction, shared: Sequence[Tensor], trace: Hashable, may_capture: bool
     ) -> None:
+        self.comparison: RepeatedComparison | None = None  # for each step to make, in a loop without gradients
         self._replayer = replayer
         self._log = replayer.log
         self._each = each
@@ -95,12 +96,14 @@ class ReplayLoop:
         return self._replay(route, varying)
 
     def _run_plainly(self, varying: Sequence[Tensor]) -> tuple[Tensor, ...]:
+        if self.comparison is not None:
+            self.comparison.run()
         return tuple(self._each(*self._shared, *varying))
 
     def _replay(self, route: _Route, varying: Sequence[Tensor]) -> tuple[Tensor, ...]:
         _, step, copy_plan, token = route
         if token is None:
-            return step.forward(copy_plan, varying)
+            return step.forward(copy_plan, varying, self.comparison)
         step.loop.steps += 1
         return ReplayedStep.apply((token, copy_plan), self._slot, *varying)[:-1]  # type: ignore[no-any-return]
 

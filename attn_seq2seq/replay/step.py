@@ -12,7 +12,7 @@ from ..ops.modes import is_capturing, without_autocast
 from . import checking
 from .backward import BackwardGraph
 from .capture import UnreplayableError
-from .copies import CopyPlan
+from .copies import CopyPlan, RepeatedComparison
 from .forward import ForwardGraph
 from .recompute import add_stash_gradient, recomputed_gradients
 from .shared import LoopTensors
@@ -47,13 +47,18 @@ class GraphedStep:
         self._workspace = loop.workspace
         self._has_checked_addresses_in = -1  # the number of a backward pass
 
-    def forward(self, copy_plan: CopyPlan, varying: Sequence[Tensor]) -> tuple[Tensor, ...]:
+    def forward(
+        self, copy_plan: CopyPlan, varying: Sequence[Tensor], comparison: RepeatedComparison | None = None
+    ) -> tuple[Tensor, ...]:
         """Replay the step, and return its results, followed by the stash if there is one."""
         graph = self.graph
         workspace = self._workspace
         with workspace.lock:
             self.loop.load(graph.steady, graph.steady_number)
-            copy_plan.run(varying, graph.copy_in.buffers)
+            if comparison is None:
+                copy_plan.run(varying, graph.copy_in.buffers)
+            else:
+                comparison.run(copy_plan, varying, graph.copy_in.buffers)
             graph.replay()
             workspace.log.replays += 1
             return graph.copy_out()

@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import itertools
 import random
 import sys
 import types
@@ -10,7 +11,7 @@ from unittest import mock
 
 import pytest
 import torch
-from named import Attention, Loop, calls_of, halving, named_twins, profiled, source
+from named import Attention, Loop, calls_of, halving, named_twins, source
 from torch import nn
 from torch.autograd import forward_ad
 from torch.autograd.graph import save_on_cpu
@@ -51,10 +52,14 @@ class Changing(Loop):
         return states[1:]
 
 
+class Attempts(list):
+    graphs = None  # what `rig.graphs()` counts
+
+
 @pytest.fixture
 def shortcuts(monkeypatch):
     """Whether each attempt at a shortcut got through."""
-    taken, call = [], Shortcut.call
+    taken, call = Attempts(), Shortcut.call
 
     def noted(*arguments):
         result = call(*arguments)
@@ -62,7 +67,7 @@ def shortcuts(monkeypatch):
         return result
 
     monkeypatch.setattr(Shortcut, "call", noted)
-    with rig.graphs():
+    with rig.graphs() as taken.graphs:
         yield taken
 
 
@@ -148,7 +153,9 @@ def test_an_edit_of_a_steady_tensor(shortcuts, edited, how):
 
 
 @pytest.mark.parametrize("edited", ["encoded", "attention.key.weight"])
-def test_on_a_gpu_a_loop_with_no_known_end_compares_all_that_it_copied_at_once(shortcuts, edited, monkeypatch):
+def test_on_a_gpu_a_loop_with_no_known_end_compares_all_that_it_copied_within_its_three_launches(
+    shortcuts, edited, monkeypatch
+):
     def edit(model, _):
         (model.encoded if edited == "encoded" else model.get_parameter(edited)).data.view(-1)[-1] += 1
 
@@ -156,12 +163,30 @@ def test_on_a_gpu_a_loop_with_no_known_end_compares_all_that_it_copied_at_once(s
     plain, fast = warm_twins(torch.no_grad, shortcuts)
     program = program_of(torch.no_grad, run=Changing.forward)
     assert_alike(program, plain, fast, ours=())
-    assert sum(event.name() == "aten::any" for event in profiled(lambda: program(fast))) == STEPS
+    launches = []
+    swap_of(fast, "step").on_traced_call = lambda *_: launches.append(shortcuts.graphs.launches)
+    program(fast)
+    assert [after - before for before, after in itertools.pairwise(launches)] == [3] * (STEPS - 1)
     with pytest.raises(RuntimeError, match="was edited between two of them"):
         program_of(torch.no_grad, edit, Changing.forward)(fast)
         source().sum().item()  # so that a GPU has answered
         program(fast)
     assert sum(shortcuts) >= 2 * (STEPS - 2) + CHANGE_AT - 1
+
+
+def test_on_a_gpu_a_loop_that_goes_on_after_the_models_forward_still_compares(shortcuts, monkeypatch):
+    monkeypatch.setattr(edits, "is_checked_at_once", lambda tensor: False)
+    _, fast = named_twins(Loop(), "step", cuda_graph=True)
+    with torch.no_grad():
+        for _ in range(3):
+            fast(source())
+        encoded = source()
+        state = fast(encoded, steps=1)[0].clone()
+        encoded.data.neg_()
+        with pytest.raises(RuntimeError, match="was edited between two of them"):
+            for _ in range(2):
+                state = fast.step(state, encoded)
+                state.sum().item()  # so that a GPU has answered
 
 
 @contextlib.contextmanager

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import rig
+from attn_seq2seq_kernels.copying import Alarm, Comparison, OneByOne
 from attn_seq2seq_kernels.gpu import copies
 from attn_seq2seq_kernels.gpu.copies import BatchedCopy
 from machine import DEVICE, Ops, interpreted, running_kernels
@@ -100,3 +101,77 @@ def test_it_compiles_with_wide_loads_and_no_spills(target, count):
     (launch,) = launches
     assert ops.names == [] and launch.grid == (8 * count, 1, 1)
     assert launch.resources()["stack"] == 0 and launch.load_widths()[128] >= 1
+
+
+def comparison_of(tensors):
+    """The first has a NaN, which is no difference."""
+    tensors[0].view(-1)[0] = torch.nan
+    copies = [tensor.clone(memory_format=torch.contiguous_format) for tensor in tensors]
+    return Comparison(tuple(tensors), tuple(copies), Alarm(tensors[0].device))
+
+
+def assert_notices_each_edit(make_plan, device):
+    """The copies are made too, and the compared tensors are only read."""
+    sources = mixed(device)[1:4]
+    by_torch = torch.randn(3, 3, 3, 3, device=device)[1:, 1:, 1:, 1:], torch.randn(2, dtype=torch.cdouble).to(device)
+    comparison = comparison_of([*mixed(device), *by_torch])
+    targets = dense_targets(sources)
+    plan = make_plan(sources, targets, comparison)
+
+    def is_raised():
+        plan.run(sources, targets)
+        torch.testing.assert_close(targets, sources, atol=0, rtol=0)  # which waits for a GPU
+        return comparison.alarm.is_raised
+
+    assert not is_raised()
+    for copy in filter(torch.numel, comparison.copies):
+        for at in (0, -1):  # in a whole block, and in a part of one
+            bits = copy.view(-1).view(torch.int8)
+            bits[at] ^= 1
+            assert is_raised()
+            bits[at] ^= 1
+            assert is_raised()
+            comparison.alarm.lower()
+    assert not is_raised()
+
+
+@pytest.mark.parametrize("most", [copies.MAX_COPIES, pytest.param(2, marks=pytest.mark.slow)])
+def test_a_comparison_notices_any_bit_and_stays_raised(most, monkeypatch):
+    monkeypatch.setattr(copies, "MAX_COPIES", most)
+    with running_kernels():
+        assert_notices_each_edit(BatchedCopy, DEVICE)
+
+
+def test_torch_compares_alike():
+    assert_notices_each_edit(lambda sources, targets, comparison: OneByOne(comparison), DEVICE)
+
+
+@pytest.mark.rig
+def test_the_emulator_compares_alike():
+    with rig.emulate("sm_90"):
+        assert_notices_each_edit(BatchedCopy, "cpu")
+
+
+@pytest.mark.parametrize("copied", [0, 3])
+def test_copies_and_a_comparison_take_one_launch_that_writes_only_the_copies(copied):
+    sources, comparison = mixed()[:copied], comparison_of(mixed())
+    targets = dense_targets(sources)
+    with interpreted() as launches:
+        BatchedCopy(sources, targets, comparison).run(sources, targets)
+    (launch,) = launches
+    assert launch.written.total() == sum(source.nbytes for source in sources)
+    assert launch.read.total() == launch.written.total() + 2 * sum(tensor.nbytes for tensor in comparison.tensors)
+
+
+@pytest.mark.rig
+@pytest.mark.parametrize(
+    ("target", "count"),
+    [*((target, 4) for target in rig.TARGETS), pytest.param("sm_90", copies.MAX_COPIES, marks=pytest.mark.slow)],
+)
+def test_with_a_comparison_it_compiles_with_no_spills(target, count):
+    tensors = list(torch.ones(count, 4096))
+    sources, targets = tensors[:2], dense_targets(tensors[:2])
+    with rig.offline(target) as launches:
+        BatchedCopy(sources, targets, comparison_of(tensors[2:])).run(sources, targets)
+    (launch,) = launches
+    assert launch.name == "copy_and_compare" and launch.resources()["stack"] == 0 and launch.load_widths()[128] >= 3

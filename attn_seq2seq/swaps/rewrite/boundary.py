@@ -19,11 +19,11 @@ class Looping(Protocol):
 
 class _OpenBoundary(threading.local):
     calls: dict[Looping, int] | None = None  # of each step, within the outermost
-    number = 0  # of the outermost calls so far
+    crossings = 0  # into and out of an outermost call, so far
 
 
 _open = _OpenBoundary()
-count_forwards = functools.partial(getattr, _open, "number")
+count_crossings = functools.partial(getattr, _open, "crossings")
 
 
 class LoopBoundary(Swap):
@@ -36,7 +36,7 @@ def call_bounded(function: Callable[..., object], args: Args, kwargs: Kwargs) ->
     if _open.calls is not None:
         return function(*args, **kwargs)
     calls = _open.calls = {}
-    _open.number += 1
+    _open.crossings += 1
     has_failed = True
     try:
         result = function(*args, **kwargs)
@@ -44,6 +44,7 @@ def call_bounded(function: Callable[..., object], args: Args, kwargs: Kwargs) ->
         return result
     finally:
         _open.calls = None
+        _open.crossings += 1
         for step, count in calls.items():
             if count > 1:
                 step.end_loop(has_failed)

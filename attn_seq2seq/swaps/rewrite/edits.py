@@ -4,25 +4,24 @@ It matters for a steady tensor that a loop has copied, or computed from. A CPU c
 again. A GPU would stall, so it compares without waiting, and a later step raises.
 """
 
-import collections
 import ctypes
 import functools
 import math
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 from torch import Tensor
 
+from attn_seq2seq_kernels.copying import Alarm, Comparison
 from attn_seq2seq_kernels.interface import CHECKSUM_BLOCK
 
 from ...ops import backends, gate
 from ...replay import copies
-from ...replay.buffers import TensorLayout, lay_out
 
 _SUMS_FROM = 1 << 16  # bytes. A smaller tensor is copied, which spares a kernel's call; not measured.
 _ALL_MEMORY = ctypes.c_char * (sys.maxsize >> 8)
-unanswered: collections.deque[tuple[Tensor, torch.cuda.Event | None, str]] = collections.deque()
+alarms: dict[tuple[str, torch.device], Alarm] = {}  # by the step's name. A launch may outlive its model, so they stay
 
 
 class _NoChecksums:
@@ -65,39 +64,26 @@ class Fingerprint:
         return memoryview(_ALL_MEMORY.from_address(self._address))[self._blocks * CHECKSUM_BLOCK : extent]
 
 
-class DeviceCopies:
-    """`DeviceCopies` packs copies of tensors into one block of bits, so that a few launches compare them all."""
+def copies_of(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """Copy tensors that are on one device, with one launch."""
+    with torch.inference_mode(False):  # the loop may end in another mode
+        made = [torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device) for tensor in tensors]
+        copies.copy_once(tensors, made)
+    return made
 
-    def __init__(self, tensors: Sequence[Tensor], name: str) -> None:
-        """Copy these tensors, which are on one device. `name` is that of the step which shares them."""
-        self._name = name
-        layouts = list(map(TensorLayout.contiguous, tensors))
-        offsets, size = lay_out(layout.nbytes for layout in layouts)
-        with torch.inference_mode(False), torch.no_grad():  # the loop may end in another mode
-            self._now = torch.zeros(size // torch.int64.itemsize, dtype=torch.int64, device=tensors[0].device)
-            storage = self._now.untyped_storage()
-            self._parts = [layout.at(storage, offset) for layout, offset in zip(layouts, offsets, strict=True)]
-            copies.copy_once(tensors, self._parts)
-            self._before = self._now.clone()
 
-    def comparison_with(self, tensors: Sequence[Tensor]) -> Callable[[], None]:
-        """Return a function that starts to compare the copies with these tensors, whose batch may have shrunk."""
-        sources = []
-        targets = []
-        for tensor, part in zip(tensors, self._parts, strict=True):
-            common = tuple(map(slice, map(min, tensor.shape, part.shape)))
-            sources.append(tensor.detach()[common])
-            targets.append(part[common])
-        return functools.partial(self._compare, copies.plan_copy(sources, targets), sources, targets)
+def comparison_of(pairs: Iterable[tuple[Tensor, Tensor]], name: str) -> copies.RepeatedComparison:
+    """Compare tensors on one device, whose batch may have shrunk, with their copies. `name` is that of their step."""
+    tensors, kept = zip(*[(tensor.detach(), _start_of(copy, tensor)) for tensor, copy in pairs], strict=True)
+    key = name, tensors[0].device
+    if key not in alarms:
+        alarms.setdefault(key, Alarm(tensors[0].device))
+    return copies.RepeatedComparison(Comparison(tuple(map(_start_of, tensors, kept)), kept, alarms[key]))
 
-    def _compare(self, plan: copies.CopyPlan, sources: Sequence[Tensor], targets: Sequence[Tensor]) -> None:
-        plan.run(sources, targets)
-        differs = (self._now != self._before).any()
-        answer = differs.to("cpu", non_blocking=differs.is_cuda)
-        event = torch.cuda.Event() if differs.is_cuda else None
-        if event is not None:
-            event.record(torch.cuda.current_stream(differs.device))
-        unanswered.append((answer, event, self._name))
+
+def _start_of(tensor: Tensor, other: Tensor) -> Tensor:
+    """Return as much of the tensor as the other has too."""
+    return tensor if tensor.shape == other.shape else tensor[tuple(map(slice, other.shape))]
 
 
 def is_checked_at_once(tensor: Tensor) -> bool:
@@ -106,10 +92,9 @@ def is_checked_at_once(tensor: Tensor) -> bool:
 
 def raise_if_edited() -> None:
     """Raise if any comparison that the device has finished found an edit."""
-    while unanswered and (unanswered[0][1] is None or unanswered[0][1].query()):
-        differs, _, name = unanswered.popleft()
-        if differs:
-            unanswered.clear()
+    for (name, _), alarm in list(alarms.items()):
+        if alarm.is_raised:
+            alarm.lower()
             raise RuntimeError(
                 f"A tensor that the steps of {name} share was edited between two of them, through .data, NumPy or "
                 "inference_mode, so later steps used its old values. Pass a new tensor, or edit it under no_grad"

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from ...ops import compat, gate, loops
 from ...ops.attention.memory import AttentionMemory
 from ...ops.modes import is_capturing
+from ...replay.copies import RepeatedComparison
 from . import edits, halves, hoisting
 from .forms import Convolution
 from .sightings import is_prefix
@@ -41,7 +42,7 @@ class LoopWork:
         self._projections: dict[Hashable, _Site] = {}
         self._watched: set[int] = set()  # this and the next two go by a tensor's place among the steady
         self._fingerprints: dict[int, edits.Fingerprint] = {}
-        self._device_copies: list[tuple[list[int], edits.DeviceCopies]] = []
+        self._copies: dict[torch.device, dict[int, Tensor]] = {}
         # These are held, or new ones could get the same id and address.
         self._parameters = [(own, own.untyped_storage()) for own in steady if isinstance(own, nn.Parameter)]
 
@@ -49,18 +50,19 @@ class LoopWork:
         """Return, for each watched tensor on a CPU, a function that says whether it is unedited."""
         return [self._fingerprints[at].check_for(steady[at]) for at in watched if at in self._fingerprints]
 
-    def comparisons(self) -> list[Callable[[], None]]:
-        """Return functions that start to compare the watched tensors on a device. They hold the batch's storage."""
+    def comparisons(self) -> list[RepeatedComparison]:
+        """Return, for each device, the comparison of its watched tensors. Those hold the batch's storage."""
         aliases = self.latest.get("aliases")
         if aliases is not None and "comparisons" not in self.latest:
             self.latest["comparisons"] = [
-                copies.comparison_with([aliases[at] for at in places]) for places, copies in self._device_copies
+                edits.comparison_of([(aliases[at], copy) for at, copy in copies.items()], self._name)
+                for copies in self._copies.values()
             ]
         return self.latest.get("comparisons", [])  # type: ignore[no-any-return]
 
     def compare_on_the_device(self) -> None:
-        for compare in self.comparisons():
-            compare()
+        for comparison in self.comparisons():
+            comparison.run()
 
     def _start_watching(self, steady: Sequence[Tensor], watched: Sequence[int]) -> None:
         by_device: dict[torch.device, list[int]] = {}
@@ -73,8 +75,9 @@ class LoopWork:
                 self._fingerprints[at] = edits.Fingerprint(tensor)
             else:
                 by_device.setdefault(tensor.device, []).append(at)
-        for places in by_device.values():
-            self._device_copies.append((places, edits.DeviceCopies([steady[at] for at in places], self._name)))
+        for device, places in by_device.items():
+            made = edits.copies_of([steady[at] for at in places])
+            self._copies.setdefault(device, {}).update(zip(places, made, strict=True))
 
     def run_once(self, once: Callable[..., Any], steady: Sequence[Tensor], watched: Sequence[int]) -> Any:
         """Run a plan's `once` on aliases of the steady tensors, and start to watch those at these places."""

@@ -28,7 +28,6 @@ class StepRoute:
         self.obstacle = obstacle
         self.replay_loop: ReplayLoop | None = None
         self.is_settled = False
-        self.comparisons: Sequence[Callable[[], None]] = ()  # that `repeat` must start, where a loop has no known end
         self._shared = shared
         self._loan: Any = None if work is None else work.loan
         self._returned = None if work is None or not torch.is_grad_enabled() else work.returned
@@ -48,11 +47,9 @@ class StepRoute:
         plan = self.plan
         if not self._has_these(inputs) or (plan.program.edited_at and edits_an_alias(plan.program, inputs)):
             raise OtherInputsError
-        if self.comparisons:
-            edits.raise_if_edited()
-            for compare in self.comparisons:
-                compare()
         assert self.replay_loop is not None
+        if self.replay_loop.comparison is not None:
+            edits.raise_if_edited()
         return self._after(self.replay_loop.repeat(plan.varying_of(inputs)), inputs)
 
     def _after(self, replayed: Sequence[Tensor], inputs: Sequence[object]) -> object:

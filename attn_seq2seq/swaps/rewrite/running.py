@@ -56,9 +56,10 @@ class StepRunner:
         like = inputs[program.like_at]
         if program.host_numbers_at:
             inputs = tuple([float(own) if at in program.host_numbers_at else own for at, own in enumerate(inputs)])
-        if edits.unanswered and not modes.is_capturing(like.device):
+        if edits.alarms and not modes.is_capturing(like.device):
             edits.raise_if_edited()
         is_bounded = boundary.note_call(self)
+        ending = self.history.ending
         is_entangled = bool(program.edited_at) and edits_an_alias(program, inputs)
         work: LoopWork | None = loops.kept_at(self, None, like)
         route = None if work is None or is_entangled else work.latest.get("route")
@@ -67,8 +68,8 @@ class StepRunner:
             route = self._find_route(program, inputs, is_entangled)
         elif program not in self.history.repeated:
             self._note_a_repeat(route.plan)
-        if _has_no_end(like, is_bounded):
-            self._compare_on_the_device(like)
+        has_just_begun = self.history.ending is not ending and boundary.is_open()
+        self._look_for_edits(route, like, can_wait=is_bounded or has_just_begun)
         results = route.run(inputs)
         if route.replay_loop is not None and trace not in self.history.quick_guards:
             self.history.quick_guards[trace] = QuickGuards(trace)
@@ -98,11 +99,12 @@ class StepRunner:
         work: LoopWork | None = loops.kept_at(self, None, like)
         watch = self.history.quick_guards[trace].watch
         if work is not None and watch is not None and route.replay_loop is not None:
-            route.comparisons = work.comparisons() if _has_no_end(like, boundary.is_open()) else ()
+            if boundary.is_open():  # its end will look for edits
+                route.replay_loop.comparison = None
             readers: list[modes.Reader] = [
                 *route.replay_loop.readers(),
                 loops.reader_of(self, None),
-                boundary.count_forwards,
+                boundary.count_crossings,
             ]
             shortcut = work.latest["shortcut"] = Shortcut(trace, watch, route, readers)
             self.history.shortcut = weakref.ref(shortcut)
@@ -113,10 +115,19 @@ class StepRunner:
                 work.compare_on_the_device()
         self._choice.end_loop()
 
-    def _compare_on_the_device(self, like: Tensor) -> None:
-        work: LoopWork | None = loops.kept_at(self, None, like)
-        if work is not None:
-            work.compare_on_the_device()
+    def _look_for_edits(self, route: StepRoute, like: Tensor, can_wait: bool) -> None:
+        """Have a GPU compare at this step, if nothing will show where its loop ends. A replay does so as it copies."""
+        can_wait = can_wait or edits.is_checked_at_once(like) or torch.is_grad_enabled()
+        work: LoopWork | None = None if can_wait else loops.kept_at(self, None, like)
+        comparisons = [] if work is None else work.comparisons()
+        if route.replay_loop is not None:
+            route.replay_loop.comparison = None
+            if len(comparisons) == 1 and comparisons[0].device == like.device:
+                route.replay_loop.comparison = comparisons[0]
+                return
+            route.is_settled &= not comparisons  # a shortcut would leave them out
+        for comparison in comparisons:
+            comparison.run()
 
     def _find_route(self, program: Program, inputs: Sequence[Any], is_entangled: bool) -> StepRoute:
         if is_entangled:
@@ -210,11 +221,6 @@ class StepRunner:
             _end_in_backward, loop, weakref.ref(work), hooks, self._name, choice, work.returned
         )
         return work
-
-
-def _has_no_end(like: Tensor, is_bounded: bool) -> bool:
-    """True if nothing will show where this loop ends, so that a GPU must look for edits at every step."""
-    return not (is_bounded or edits.is_checked_at_once(like) or torch.is_grad_enabled())
 
 
 def _end_in_backward(

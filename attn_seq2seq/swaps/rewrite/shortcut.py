@@ -14,11 +14,11 @@ from .findings import MISS
 from .refusals import state_readers
 from .routes import OtherInputsError, StepRoute
 from .trace import Trace
-from .watching import Watch
+from .watching import GuardWatch
 
 
 class Shortcut:
-    def __init__(self, trace: Trace, watch: Watch, route: StepRoute, loop_readers: Sequence[Reader]) -> None:
+    def __init__(self, trace: Trace, watch: GuardWatch, route: StepRoute, loop_readers: Sequence[Reader]) -> None:
         """Record the present state, just after a call for which the watch held has taken this trace and this route."""
         self.trace = trace
         self.route = route

@@ -1,18 +1,18 @@
-"""A batch of copies in one launch, of any dtypes and strides.
+"""A batch of copies in one launch, of any dtypes and strides. Comparisons can join it, as copies that only read.
 
 One program owns a block of one copy's elements, and finds its copy among the arguments. The kernel is compiled once
 for each number of copies, and for no dtype, size or alignment, so a new shape never waits for the compiler.
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..copying import copy_with_torch
+from ..copying import Comparison, compare_with_torch, copy_with_torch
 from . import tiles
 from .launch import SMALL_KERNEL, VECTOR_BYTES, Launch, Site, UnspecialisedLaunch, plan
 
@@ -57,7 +57,21 @@ def _field(layouts: tl.tuple, FIELD: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _copy_block(source: tl.tensor, target: tl.tensor, layouts: tl.tuple, ELEMENT: tl.constexpr) -> None:
+def _move(read: tl.tensor, written: tl.tensor, mask: tl.tensor, alarm: tl.tensor) -> None:
+    """Copy; or, given an alarm, compare. Each thread that finds a difference raises it, so none waits for another."""
+    if alarm is None:
+        tl.store(written, tl.load(read, mask), mask)
+    else:
+        differs = tl.load(read, mask) != tl.load(written, mask)
+        if mask is not None:
+            differs &= mask
+        tl.store(tl.broadcast_to(alarm, [BLOCK]), 1, differs)
+
+
+@triton.jit
+def _move_block(
+    source: tl.tensor, target: tl.tensor, alarm: tl.tensor, layouts: tl.tuple, ELEMENT: tl.constexpr
+) -> None:
     start = (tl.program_id(0) - _field(layouts, 0)) * BLOCK
     elements = _field(layouts, 2)
     inner = _field(layouts, 4)
@@ -70,7 +84,7 @@ def _copy_block(source: tl.tensor, target: tl.tensor, layouts: tl.tuple, ELEMENT
     if is_flat & is_aligned & (start + BLOCK <= elements):
         read = tl.multiple_of(source_start + start, ALIGNMENT)
         written = tl.multiple_of(target_start + start, ALIGNMENT)
-        tl.store(written + tl.arange(0, BLOCK), tl.load(read + tl.arange(0, BLOCK)))
+        _move(read + tl.arange(0, BLOCK), written + tl.arange(0, BLOCK), None, alarm)
     else:
         at = start + tl.arange(0, BLOCK)
         middle = _field(layouts, 3)
@@ -80,23 +94,37 @@ def _copy_block(source: tl.tensor, target: tl.tensor, layouts: tl.tuple, ELEMENT
         row -= plane * middle
         from_at = plane * _field(layouts, 5) + row * _field(layouts, 6) + column * source_inner
         to_at = plane * _field(layouts, 8) + row * _field(layouts, 9) + column * target_inner
-        tl.store(target_start + to_at, tl.load(source_start + from_at, at < elements), at < elements)
+        _move(source_start + from_at, target_start + to_at, at < elements, alarm)
+
+
+@triton.jit
+def _move_own(sources: tl.tuple, targets: tl.tuple, alarm: tl.tensor, layouts: tl.tuple) -> None:
+    source = _own(sources, layouts, 0, 1, tl.int64)
+    target = _own(targets, layouts, 0, 1, tl.int64)
+    itemsize = _field(layouts, 1)
+    if itemsize == 4:
+        _move_block(source, target, alarm, layouts, tl.int32)
+    elif itemsize == 2:
+        _move_block(source, target, alarm, layouts, tl.int16)
+    elif itemsize == 8:
+        _move_block(source, target, alarm, layouts, tl.int64)
+    else:
+        _move_block(source, target, alarm, layouts, tl.int8)
 
 
 @triton.jit
 def copy_batch(sources: tl.tuple, targets: tl.tuple, layouts: tl.tuple) -> None:
     """`layouts` holds the fields of a `CopyLayout` for each copy in turn."""
-    source = _own(sources, layouts, 0, 1, tl.int64)
-    target = _own(targets, layouts, 0, 1, tl.int64)
-    itemsize = _field(layouts, 1)
-    if itemsize == 4:
-        _copy_block(source, target, layouts, tl.int32)
-    elif itemsize == 2:
-        _copy_block(source, target, layouts, tl.int16)
-    elif itemsize == 8:
-        _copy_block(source, target, layouts, tl.int64)
+    _move_own(sources, targets, None, layouts)
+
+
+@triton.jit
+def copy_and_compare(sources: tl.tuple, targets: tl.tuple, alarm: tl.tensor, layouts: tl.tuple, copying: int) -> None:
+    """The first `copying` programs copy, and the others compare."""
+    if tl.program_id(0) < copying:
+        _move_own(sources, targets, None, layouts)
     else:
-        _copy_block(source, target, layouts, tl.int8)
+        _move_own(sources, targets, alarm, layouts)
 
 
 class _AnyPointer:
@@ -114,45 +142,75 @@ _ANY_INTEGER = 3  # Triton specialises on 1, and on multiples of 16
 class BatchedCopy:
     """Copies each source to a target of its shape and dtype, for tensors that are laid out as these are.
 
-    A target may be expanded along the axes where its source is.
+    A target may be expanded along the axes where its source is. Each run also makes the comparison, if there is one.
     """
 
-    def __init__(self, sources: Sequence[Tensor], targets: Sequence[Tensor]) -> None:
-        self._launches, self._by_torch = plan(_plan, (sources, targets))
-        is_one_launch = len(self._launches) == 1 and not self._by_torch
+    def __init__(
+        self, sources: Sequence[Tensor], targets: Sequence[Tensor], comparison: Comparison | None = None
+    ) -> None:
+        self._comparison = comparison
+        self._copies = len(sources)
+        self._launches, self._by_torch = plan(_plan, self._with_the_compared(sources, targets), self._copies)
+        is_one_launch = len(self._launches) == 1 and not self._by_torch and comparison is None
         self._only_launch = self._launches[0][0] if is_one_launch else None
 
     def run(self, sources: Sequence[Tensor], targets: Sequence[Tensor]) -> None:
         if self._only_launch is not None:
             self._only_launch(tuple(sources), tuple(targets))
             return
+        sources, targets = self._with_the_compared(sources, targets)
+        alarm: Any = self._comparison and self._comparison.alarm
         for launch, places in self._launches:
-            launch(tuple([sources[at] for at in places]), tuple([targets[at] for at in places]))
+            pairs = tuple(map(sources.__getitem__, places)), tuple(map(targets.__getitem__, places))
+            if places[-1] < self._copies:
+                launch(*pairs)
+            else:
+                launch(*pairs, alarm.for_kernels)
         for at in self._by_torch:
-            copy_with_torch(sources[at], targets[at])
+            if at < self._copies:
+                copy_with_torch(sources[at], targets[at])
+            else:
+                compare_with_torch(sources[at], targets[at], alarm)
+
+    def _with_the_compared(
+        self, sources: Sequence[Tensor], targets: Sequence[Tensor]
+    ) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
+        if self._comparison is None:
+            return sources, targets
+        return (*sources, *self._comparison.tensors), (*targets, *self._comparison.copies)
 
 
 def _plan(
-    site: Site, sources: Sequence[Tensor], targets: Sequence[Tensor]
+    site: Site, sources: Sequence[Tensor], targets: Sequence[Tensor], copies: int
 ) -> tuple[list[tuple[Launch, list[int]]], list[int]]:
-    """Each launch with the places of its copies, and the places of those that the kernel cannot make."""
+    """Each launch with the places of its pairs, and the places of those that the kernel cannot take.
+
+    The first `copies` pairs are copied, and the rest compared.
+    """
     layouts = [_lay_out(source, target) for source, target in zip(sources, targets, strict=True)]
     fitting = {at: layout for at, layout in enumerate(layouts) if layout is not None}
     places = list(fitting)
-    batches = [places[first : first + MAX_COPIES] for first in range(0, len(places), MAX_COPIES)]
-    launches = [(_launch_for(site, [fitting[at] for at in batch]), batch) for batch in batches]
+    launches = []
+    for first in range(0, len(places), MAX_COPIES):
+        batch = places[first : first + MAX_COPIES]
+        launches.append((_launch_for(site, [fitting[at] for at in batch], sum(at < copies for at in batch)), batch))
     return launches, [at for at in range(len(layouts)) if at not in fitting]
 
 
-def _launch_for(site: Site, layouts: Sequence[CopyLayout]) -> Launch:
+def _launch_for(site: Site, layouts: Sequence[CopyLayout], copies: int) -> Launch:
     fields: list[int] = []
-    programs = 0
+    starts = [0]  # of each pair's programs
     for layout in layouts:
-        fields += layout._replace(first_program=programs)
-        programs += tiles.ceil_div(layout.elements, BLOCK.value)
+        fields += layout._replace(first_program=starts[-1])
+        starts.append(starts[-1] + tiles.ceil_div(layout.elements, BLOCK.value))
+    grid = max(starts[-1], 1), 1, 1
     pointers = (_AnyPointer(),) * len(layouts)
-    like = pointers, pointers, (_ANY_INTEGER,) * len(fields)
-    return UnspecialisedLaunch(site, copy_batch, (max(programs, 1), 1, 1), SMALL_KERNEL, tuple(fields), like=like)
+    integers = (_ANY_INTEGER,) * len(fields)
+    if copies == len(layouts):
+        like: tuple[object, ...] = pointers, pointers, integers
+        return UnspecialisedLaunch(site, copy_batch, grid, SMALL_KERNEL, tuple(fields), like=like)
+    like = pointers, pointers, _AnyPointer(), integers, _ANY_INTEGER
+    return UnspecialisedLaunch(site, copy_and_compare, grid, SMALL_KERNEL, tuple(fields), starts[copies], like=like)
 
 
 def _lay_out(source: Tensor, target: Tensor) -> CopyLayout | None:

@@ -8,6 +8,7 @@ CUDA tensors get real graphs, counted alike. A dispatch mode is active only duri
 """
 
 import contextlib
+import functools
 import importlib.util
 from unittest import mock
 
@@ -72,9 +73,10 @@ class GraphCounts:
 class _CopiesAsOneLaunch:
     """Stands in for the Triton kernel, which would take milliseconds in the interpreter."""
 
-    def __init__(self, sources, targets):
+    def __init__(self, sources, targets, comparison):
         assert [(x.shape, x.dtype) for x in sources] == [(x.shape, x.dtype) for x in targets]
         self._layouts = self._read_layouts(sources, targets)
+        self._comparison = comparison
         self._kernel = None
 
     @staticmethod
@@ -83,19 +85,20 @@ class _CopiesAsOneLaunch:
 
     def run(self, sources, targets):
         if watch.counts is not None and watch.counts.is_idle:
-            self._kernel = self._kernel or BatchedCopy(sources, targets)
+            self._kernel = self._kernel or BatchedCopy(sources, targets, self._comparison)
             self._kernel.run(sources, targets)
             return
         if self._read_layouts(sources, targets) != self._layouts:
             raise GraphFault("a batch of copies has other layouts than it was planned for")
-        for first in range(0, len(sources), MAX_COPIES):
+        compared = 0 if self._comparison is None else len(self._comparison.tensors)
+        for first in range(0, len(sources) + compared, MAX_COPIES):
             batch = tuple(sources[first : first + MAX_COPIES]), tuple(targets[first : first + MAX_COPIES])
-            _launch("copy_batch", _copy_unseen, batch)
+            _launch("copy_batch", functools.partial(_copy_unseen, self._comparison), batch)
 
 
-def _copy_unseen(sources, targets):
+def _copy_unseen(comparison, sources, targets):
     """A kernel raises no version, and joins no autograd graph."""
-    OneByOne.run([tensor.data for tensor in sources], [tensor.data for tensor in targets])
+    OneByOne(comparison).run([tensor.data for tensor in sources], [tensor.data for tensor in targets])
 
 
 def _launch(name, function, arguments):
@@ -134,10 +137,11 @@ def graphs(copy_kernel=False):
     """With `copy_kernel`, CPU tensors are copied by the Triton kernel: enter `interpret()` or `emulate()` too."""
     plan_copy = copies.plan_copy
 
-    def plan_copy_anywhere(sources, targets):
-        if not sources or not sources[0].is_cpu:
-            return plan_copy(sources, targets)
-        return (BatchedCopy if copy_kernel else _CopiesAsOneLaunch)(sources, targets)
+    def plan_copy_anywhere(sources, targets, comparison=None):
+        tensors = sources if comparison is None else comparison.tensors
+        if not tensors or not tensors[0].is_cpu:
+            return plan_copy(sources, targets, comparison)
+        return (BatchedCopy if copy_kernel else _CopiesAsOneLaunch)(sources, targets, comparison)
 
     with contextlib.ExitStack() as stack:
         stack.enter_context(mock.patch.object(watch, "counts", GraphCounts()))

@@ -9,10 +9,10 @@ import contextlib
 from collections.abc import Callable
 
 from ..trace import Frame, Trace
-from .code import Watch
+from .code import GuardWatch
 from .translation import write_watch
 
-__all__ = ["QuickGuards", "Watch"]
+__all__ = ["GuardWatch", "QuickGuards"]
 
 # A step whose sizes keep changing never finds all as it was. Past this many misses in a row, a new watch is started
 # ever more rarely. Not measured: each dictionary that keeps changing takes two misses to find.
@@ -23,10 +23,10 @@ class QuickGuards:
     """`QuickGuards` serves one step on one thread. Where no watch can be written, the trace's own guards answer."""
 
     def __init__(self, trace: Trace) -> None:
-        self.watch: Watch | None = None  # that holds for the latest frame to fit, if one does
+        self.watch: GuardWatch | None = None  # that holds for the latest frame to fit, if one does
         self._misses = 0  # in a row, of frames that the guards passed
         self._trace = trace
-        self._start: Callable[[Frame, Watch | None], Watch] | None = None
+        self._start: Callable[[Frame, GuardWatch | None], GuardWatch] | None = None
         self._changed: set[str] = set()  # dictionaries, at the last miss
         self._changing: set[str] = set()
         self._can_be_written = True
@@ -48,7 +48,7 @@ class QuickGuards:
         """Note that the watch has held, for a caller that asks it directly."""
         self._misses = 0
 
-    def _watch_anew(self, frame: Frame, last: Watch | None) -> None:
+    def _watch_anew(self, frame: Frame, last: GuardWatch | None) -> None:
         changed = set() if last is None else last.changed()
         if self._misses > 1 and changed & self._changed:
             self._changing |= changed & self._changed

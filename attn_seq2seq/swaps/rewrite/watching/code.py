@@ -22,19 +22,19 @@ _PARTS = (nn.Module, nn.Parameter, StandIn, type, ModuleType, FunctionType, Code
 _Tests = dict[str, dict[str | GuardStep, str]]  # of each held name; a step has the name that it must lead to
 
 
-class Place(NamedTuple):
-    """A `Place` is a path from the frame to a value. It gets a line of code only once that value is needed."""
+class FramePlace(NamedTuple):
+    """A `FramePlace` is a path from the frame to a value. It gets a line of code only once that value is needed."""
 
     path: str
     name: str
     value: Any  # in the frame that the code is written for
     is_held: bool
     is_fixed: bool  # whether the watch finds the very same object here, or fails
-    origin: "tuple[Place, GuardStep] | None" = None
+    origin: "tuple[FramePlace, GuardStep] | None" = None
 
 
-class Watch:
-    def __init__(self, code: "CompiledWatch", frame: Frame, last: "Watch | None") -> None:
+class GuardWatch:
+    def __init__(self, code: "CompiledWatch", frame: Frame, last: "GuardWatch | None") -> None:
         """Start to watch a frame. This may raise for a frame that is built in another way."""
         names: dict[str, Any] = {**code.constants, "L": frame}
         exec(code.start, names)
@@ -67,18 +67,18 @@ class WatchCode:
     """`WatchCode` collects the lines that run when a watch starts, and those that run at each call."""
 
     def __init__(self, frame: Frame, namespace: dict[str, object]) -> None:
-        self.frame = Place("L", "L", frame, is_held=False, is_fixed=False)
+        self.frame = FramePlace("L", "L", frame, is_held=False, is_fixed=False)
         self._module = frame["module"]
         self._constants: dict[str, object] = {**compat.names_for(namespace), "guard_for": guard_for}
         self._start: dict[str, None] = {}  # this and the next have each line once
         self._each: dict[str, None] = {}
         self._tests: _Tests = collections.defaultdict(dict)
         self._passing = {"L"}  # the names that are not held
-        self._places: dict[str, Place] = {}
+        self._places: dict[str, FramePlace] = {}
         self._versioned: dict[str, str] = {}
-        self._tensors: dict[int, Place] = {}
+        self._tensors: dict[int, FramePlace] = {}
 
-    def finish(self) -> Callable[[Frame, Watch | None], Watch]:
+    def finish(self) -> Callable[[Frame, GuardWatch | None], GuardWatch]:
         """Return a function that starts to watch a frame, given the last watch that it started."""
         tensors = ", ".join(map(self.read, self._tensors.values()))
         lines = [
@@ -95,16 +95,16 @@ class WatchCode:
         ]
         start = compile("\n".join(lines), "<watch>", "exec")
         compiled = CompiledWatch(start, self._constants, self._tests, list(self._versioned.items()))
-        return functools.partial(Watch, compiled)
+        return functools.partial(GuardWatch, compiled)
 
     # Places.
 
-    def constant(self, value: object) -> Place:
+    def constant(self, value: object) -> FramePlace:
         name = f"c{id(value)}"
         self._constants[name] = value
-        return Place(name, name, value, is_held=True, is_fixed=True)
+        return FramePlace(name, name, value, is_held=True, is_fixed=True)
 
-    def as_a_constant(self, place: Place) -> Place:
+    def as_a_constant(self, place: FramePlace) -> FramePlace:
         """Require the object that the code was written for."""
         constant = self.constant(place.value)
         if place.path != constant.path:
@@ -114,14 +114,14 @@ class WatchCode:
                 self.require(condition)
         return constant
 
-    def follow(self, parent: Place, step: GuardStep, is_fixed: bool = False) -> Place:
+    def follow(self, parent: FramePlace, step: GuardStep, is_fixed: bool = False) -> FramePlace:
         """Return the place one step on. `is_fixed` says that what is watched already keeps the same object there."""
         path = step.applied_to(parent.path)
         if path in self._places:
             return self._places[path]
         value = eval(step.applied_to("parent"), {**self._constants, "L": self.frame.value, "parent": parent.value})
         is_held = self._may_hold(parent, step, value)
-        place = Place(path, f"v{len(self._places)}", value, is_held, is_fixed or is_held, (parent, step))
+        place = FramePlace(path, f"v{len(self._places)}", value, is_held, is_fixed or is_held, (parent, step))
         self._places[path] = place
         if is_held and not is_fixed:
             if parent.is_held and step.branch is not None:
@@ -130,7 +130,7 @@ class WatchCode:
                 self.require(f"{step.applied_to(self.read(parent))} is {self.read(place)}")
         return place
 
-    def _may_hold(self, parent: Place, step: GuardStep, value: object) -> bool:
+    def _may_hold(self, parent: FramePlace, step: GuardStep, value: object) -> bool:
         if value is self._module or step.is_from_the_frame:
             return False
         if not (parent.is_held or parent.value is self._module):
@@ -140,7 +140,7 @@ class WatchCode:
         is_in_torchs_list = isinstance(parent.value, list) and not isinstance(value, Tensor)
         return isinstance(value, _PARTS) or step == compat.BASES or is_in_torchs_list
 
-    def read(self, place: Place) -> str:
+    def read(self, place: FramePlace) -> str:
         """Write the line that gives a place's name its value, and return that name."""
         if place.origin is not None:
             parent, step = place.origin
@@ -164,7 +164,7 @@ class WatchCode:
         self._start[f"{name} = {expression}"] = None
         self.require(f"{expression} {comparison} {name}")
 
-    def require_one_object(self, one: Place, other: Place) -> None:
+    def require_one_object(self, one: FramePlace, other: FramePlace) -> None:
         if one is other:
             return
         condition = f"{self.read(one)} is {self.read(other)}"
@@ -172,7 +172,7 @@ class WatchCode:
         if not (one.is_fixed and other.is_fixed):
             self.require(condition)
 
-    def require_its_type(self, place: Place) -> None:
+    def require_its_type(self, place: FramePlace) -> None:
         """Keep to the class that the code was written for. An instance of a mutable class can be given another."""
         condition = f"type({self.read(place)}) is {self.constant(type(place.value)).name}"
         self._require_at_the_start(condition)
@@ -182,17 +182,17 @@ class WatchCode:
         elif may_change or not place.is_fixed:
             self.require(condition)
 
-    def require_its_length(self, place: Place) -> None:
+    def require_its_length(self, place: FramePlace) -> None:
         if place.is_held and isinstance(place.value, list):
             self._tests[self.read(place)][compat.CONTENTS] = ""
         else:
             self.require_as_at_first(f"len({self.read(place)})")
 
-    def require_its_version(self, place: Place) -> None:
+    def require_its_version(self, place: FramePlace) -> None:
         self._versioned[place.path] = self.read(place)
         self._tests[place.name][compat.CONTENTS] = ""
 
-    def require_its_layout(self, place: Place) -> None:
+    def require_its_layout(self, place: FramePlace) -> None:
         """Require a tensor's class, dtype, device, shape, strides and need of a gradient, and no alias among them."""
         if not place.is_fixed:
             self.require(f"not {self.read(place)}.is_nested")

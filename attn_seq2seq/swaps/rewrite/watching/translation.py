@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from ...install import StandIn
 from ..trace import Frame, Trace
 from . import compat
-from .code import Place, Watch, WatchCode
+from .code import FramePlace, GuardWatch, WatchCode
 from .compat import GuardNode, GuardStep
 
 _SCALARS = (type(None), bool, int, float, str, torch.dtype, torch.device)
@@ -22,7 +22,9 @@ class UnknownGuardError(Exception):
     """No watch can stand for one of these guards."""
 
 
-def write_watch(trace: Trace, frame: Frame, changing: Collection[str]) -> Callable[[Frame, Watch | None], Watch]:
+def write_watch(
+    trace: Trace, frame: Frame, changing: Collection[str]
+) -> Callable[[Frame, GuardWatch | None], GuardWatch]:
     """Follow the guards through a frame that passes them, and return a function that starts a watch.
 
     The dictionaries at the paths in `changing` get new versions all the time, so they are read entry by entry.
@@ -44,10 +46,12 @@ class _Translator:
     def __init__(self, code: WatchCode, changing: Collection[str]) -> None:
         self._code = code
         self._changing = changing
-        self._aliases: dict[str, Place] = {}  # the first of two places that must have one object, by the test's text
+        self._aliases: dict[
+            str, FramePlace
+        ] = {}  # the first of two places that must have one object, by the test's text
         self._implied: set[str] = set()  # expressions that keep their value while the watch holds
 
-    def visit(self, node: GuardNode, place: Place) -> None:
+    def visit(self, node: GuardNode, place: FramePlace) -> None:
         code = self._code
         leaves = compat.leaves_of(node)
         for leaf in leaves.pop(compat.SAME_OBJECT, []):
@@ -71,7 +75,7 @@ class _Translator:
             assert step is not None
             self.visit(child, self._child(place, step))
 
-    def call_each(self, leaves: dict[str, list[Any]], place: Place) -> None:
+    def call_each(self, leaves: dict[str, list[Any]], place: FramePlace) -> None:
         """Run those of Dynamo's own tests for which there is no quicker one."""
         if leaves.keys() - {compat.OTHER}:
             raise UnknownGuardError(*leaves)
@@ -100,7 +104,7 @@ class _Translator:
             return True
         return not isinstance(node, ast.Name) and all(map(self._is_implied, ast.iter_child_nodes(node)))
 
-    def _child(self, parent: Place, step: GuardStep) -> Place:
+    def _child(self, parent: FramePlace, step: GuardStep) -> FramePlace:
         code = self._code
         if step == compat.TYPE_OF:
             return code.constant(type(parent.value))
@@ -122,7 +126,7 @@ class _Translator:
             return code.follow(parent, step, is_fixed=self._watch_its_version(parent))
         return code.follow(parent, step)
 
-    def _watch_a_constant(self, node: GuardNode, place: Place, has_only_its_type_tested: bool) -> None:
+    def _watch_a_constant(self, node: GuardNode, place: FramePlace, has_only_its_type_tested: bool) -> None:
         """An integer such as the step's index is left to the last tests, so that it may change."""
         if not place.is_fixed:
             self._code.require_its_type(place)
@@ -131,14 +135,14 @@ class _Translator:
             self._code.require_as_at_first(self._code.read(place))
         self._implied.update(map(compat.source_of, _nodes_from(node)))
 
-    def _watch_a_tensor(self, node: GuardNode, place: Place) -> None:
+    def _watch_a_tensor(self, node: GuardNode, place: FramePlace) -> None:
         tensor = place.value
         if type(tensor) not in (Tensor, nn.Parameter) or tensor.layout != torch.strided or tensor.is_nested:
             raise UnknownGuardError("a tensor that is not plain")
         self._code.require_its_layout(place)
         self._implied.update(compat.layout_expressions(compat.source_of(node)))
 
-    def _watch_contents(self, place: Place, in_order: bool) -> None:
+    def _watch_contents(self, place: FramePlace, in_order: bool) -> None:
         """Watch a container's length, or a dictionary's keys. Its version would not show their order."""
         if not isinstance(place.value, dict):
             self._code.require_its_length(place)
@@ -147,7 +151,7 @@ class _Translator:
                 raise UnknownGuardError("a dictionary with objects for keys")
             self._code.require_as_at_first(f"tuple({self._code.read(place)})")
 
-    def _watch_its_version(self, place: Place) -> bool:
+    def _watch_its_version(self, place: FramePlace) -> bool:
         """Watch all of a dictionary by its version, and return True, unless it is not held or keeps changing."""
         if type(place.value) not in (dict, OrderedDict):
             raise UnknownGuardError("a dictionary whose class may do more when it is read")
@@ -163,7 +167,7 @@ def _nodes_from(node: GuardNode) -> Iterator[GuardNode]:
         yield from _nodes_from(child)
 
 
-def _is_only_a_stand_in(node: GuardNode, place: Place) -> bool:
+def _is_only_a_stand_in(node: GuardNode, place: FramePlace) -> bool:
     """True for a stand-in, which never changes, unless the guards reach its module only through it."""
     if not (place.is_fixed and type(place.value) is StandIn):
         return False
