@@ -34,6 +34,10 @@ class Swap:
     def run(self, module: Any, /, *args: Any, **kwargs: Any) -> object:
         raise NotImplementedError
 
+    def run_packed(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> object:
+        """Do as `run` does. A swap that only hands its arguments on overrides this, to spare unpacking them."""
+        return self.run(module, *args, **kwargs)
+
     def end_loops(self, module: nn.Module) -> None:
         """Drop the work that the module's present loop keeps between its steps."""
         loops.end_loops_of(module)

@@ -65,7 +65,7 @@ def _caller(installation: _Installation, name: str) -> Callable[..., object]:
             return class_method(module, name)(*args, **kwargs)
         if len(args) == 1 and not kwargs:  # as most layers are called, and quicker than unpacking
             return swap.run(module, args[0])
-        return swap.run(module, *args, **kwargs)
+        return swap.run_packed(module, args, kwargs)
 
     return call
 

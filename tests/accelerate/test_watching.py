@@ -98,7 +98,7 @@ def watch_of(model, trace, changing):
     """With `changing`, every dictionary is read entry by entry, as one is that the program keeps writing to."""
     paths = mock.MagicMock(__contains__=lambda *_: changing)
     frame = frame_of(model)
-    return translation.write_watch(trace, frame, paths)(frame, None)
+    return translation.write_watch(trace, frame, paths)(frame)
 
 
 def setting(path, value):
@@ -232,11 +232,39 @@ def test_new_tensors_another_index_and_state_on_self_do_not_need_the_guards(subj
     assert asked == [True] * 3 + [False] * 3  # two misses show that the model's attributes keep changing
 
 
-def test_sizes_that_keep_changing_start_ever_fewer_watches(subject):
+def test_other_sizes_need_the_guards_once_and_no_new_watch(subject):
+    model, _, trace = subject
+    with mock.patch.object(watching, "write_watch", wraps=translation.write_watch) as written:
+        asked, guards = fits_of(trace, (frame_of(model, count=count) for count in [3, 3, 3, 3, 4, 4, 3, 3]))
+    assert asked[3:] == [False, True, False, True, False] and written.call_count == 2
+    watch = guards.watch
+    assert guards.fit(frame_of(model, count=5)) and guards.watch is watch and not watch.holds(frame_of(model))
+    assert not guards.fit(frame_of(model, count=1)) and not watch.holds(frame_of(model, count=1))
+
+
+@pytest.mark.parametrize(("calls", "starts"), [(3, 3), (watching._CALM + 1, 6)], ids=["each loop", "each epoch"])
+def test_only_attributes_that_are_often_set_are_read_one_by_one(subject, calls, starts):
+    def frames():
+        frame = frame_of(model)
+        for _ in range(6):
+            model.linear.train().eval()
+            yield from [frame] * calls
+
+    model, _, trace = subject
+    asked, _ = fits_of(trace, frames())
+    assert sum(asked) == starts
+
+
+def test_parameters_that_keep_changing_start_few_watches(subject):
+    def frames():
+        for _ in range(2 * watching._CALLS_PER_LATER_START):
+            with replaced(model.linear, "bias", nn.Parameter(torch.zeros(E, device=DEVICE))):
+                yield frame_of(model)
+
     model, _, trace = subject
     with mock.patch.object(QuickGuards, "_watch_anew", autospec=True, side_effect=QuickGuards._watch_anew) as started:
-        asked, _ = fits_of(trace, (frame_of(model, count=2 + at % 2) for at in range(100)))
-    assert all(asked) and started.call_count == watching._MISSES_TO_LEARN + len([16, 32, 64])
+        asked, _ = fits_of(trace, frames())
+    assert all(asked) and started.call_count == watching._FREE_STARTS + 2
 
 
 def test_an_unknown_kind_of_step_is_followed_by_dynamos_own_expression(subject, monkeypatch):

@@ -34,7 +34,6 @@ class LoopWork:
 
     def __init__(self, name: str, identity: list[Hashable], steady: Sequence[Tensor], ending: loops.Loop) -> None:
         self.identity = identity
-        self.loan = hoisting.new_loan()
         self.latest: dict[Hashable, Any] = {}  # all that holds the batch's storage
         self.returned: list[weakref.ref[Tensor]] = []  # results of replayed steps that those steps also used
         self._name = name
@@ -45,6 +44,10 @@ class LoopWork:
         self._copies: dict[torch.device, dict[int, Tensor]] = {}
         # These are held, or new ones could get the same id and address.
         self._parameters = [(own, own.untyped_storage()) for own in steady if isinstance(own, nn.Parameter)]
+
+    @functools.cached_property
+    def loan(self) -> Any:
+        return hoisting.new_loan()
 
     def checks(self, steady: Sequence[Tensor], watched: Sequence[int]) -> list[Callable[[], bool]]:
         """Return, for each watched tensor on a CPU, a function that says whether it is unedited."""

@@ -93,6 +93,9 @@ class NamedStep(Swap):
             self.replayer.close()
 
     def run(self, module: nn.Module, /, *args: object, **kwargs: object) -> object:
+        return self.run_packed(module, args, kwargs)
+
+    def run_packed(self, module: nn.Module, args: Args, kwargs: Kwargs) -> object:
         runner = self._runner
         reference = None if runner is None else runner.history.shortcut
         shortcut = None if reference is None else reference()

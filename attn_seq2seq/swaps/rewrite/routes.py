@@ -29,8 +29,11 @@ class StepRoute:
         self.replay_loop: ReplayLoop | None = None
         self.is_settled = False
         self._shared = shared
-        self._loan: Any = None if work is None else work.loan
-        self._returned = None if work is None or not torch.is_grad_enabled() else work.returned
+        self._loan: Any = None
+        self._returned: list[weakref.ref[Tensor]] | None = None
+        if work is not None and torch.is_grad_enabled():
+            self._loan = work.loan
+            self._returned = work.returned
 
     @property
     def why_not_replayed(self) -> str | None:

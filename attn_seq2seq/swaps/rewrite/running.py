@@ -88,7 +88,6 @@ class StepRunner:
         shortcut.is_unused = False
         boundary.note_call(self)
         self._note_a_repeat(shortcut.route.plan)
-        self.history.quick_guards[shortcut.trace].note_a_hit()
 
     def _note_a_repeat(self, plan: Plan) -> None:
         self.history.repeated.add(plan.program)

@@ -14,9 +14,10 @@ from .translation import write_watch
 
 __all__ = ["GuardWatch", "QuickGuards"]
 
-# A step whose sizes keep changing never finds all as it was. Past this many misses in a row, a new watch is started
-# ever more rarely. Not measured: each dictionary that keeps changing takes two misses to find.
-_MISSES_TO_LEARN = 8
+# Starting a watch takes as long as some fifty replayed steps. None of these numbers was measured against others.
+_CALM = 200  # calls that a watch must have served, if what ends it is to count as rare, as a new epoch is
+_FREE_STARTS = 8  # each dictionary that keeps changing takes two starts to find
+_CALLS_PER_LATER_START = 256  # as for a step that gets new parameters at each call
 
 
 class QuickGuards:
@@ -24,35 +25,36 @@ class QuickGuards:
 
     def __init__(self, trace: Trace) -> None:
         self.watch: GuardWatch | None = None  # that holds for the latest frame to fit, if one does
-        self._misses = 0  # in a row, of frames that the guards passed
+        self._hits = 0  # of this watch
+        self._misses = 0  # since the last calm
         self._trace = trace
-        self._start: Callable[[Frame, GuardWatch | None], GuardWatch] | None = None
-        self._changed: set[str] = set()  # dictionaries, at the last miss
+        self._start: Callable[[Frame], GuardWatch] | None = None
+        self._changed: set[str] = set()  # the dictionaries that ended the watch before
         self._changing: set[str] = set()
         self._can_be_written = True
 
     def fit(self, frame: Frame) -> bool:
         """Return what the trace's `fits` would."""
-        if self.watch is not None and self.watch.holds(frame):
-            self._misses = 0
-            return True
-        if not self._trace.fits(frame):
+        watch = self.watch
+        holds = watch is not None and watch.holds(frame)
+        if not (holds or self._trace.fits(frame)):
             return False
+        if holds or (watch is not None and watch.take_layouts_from(frame)):
+            self._hits += 1
+            return True
+        if self._hits >= _CALM:
+            self._misses, self._changed = 0, set()
+        self.watch = None
+        self._hits = 0
         self._misses += 1
-        last, self.watch = self.watch, None
-        if self._can_be_written and (self._misses <= _MISSES_TO_LEARN or self._misses.bit_count() == 1):
-            self._watch_anew(frame, last)
+        if self._can_be_written and (self._misses <= _FREE_STARTS or self._misses % _CALLS_PER_LATER_START == 0):
+            self._watch_anew(frame, set() if watch is None else watch.changed())
         return True
 
-    def note_a_hit(self) -> None:
-        """Note that the watch has held, for a caller that asks it directly."""
-        self._misses = 0
-
-    def _watch_anew(self, frame: Frame, last: GuardWatch | None) -> None:
-        changed = set() if last is None else last.changed()
-        if self._misses > 1 and changed & self._changed:
+    def _watch_anew(self, frame: Frame, changed: set[str]) -> None:
+        if changed & self._changed:
             self._changing |= changed & self._changed
-            self._start = last = None
+            self._start = None
         self._changed = changed
         if self._start is None:
             try:
@@ -61,4 +63,4 @@ class QuickGuards:
                 self._can_be_written = False
                 return
         with contextlib.suppress(Exception):  # the code was written for a frame that is built in another way
-            self.watch = self._start(frame, last)
+            self.watch = self._start(frame)

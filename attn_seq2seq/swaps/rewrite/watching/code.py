@@ -34,22 +34,27 @@ class FramePlace(NamedTuple):
 
 
 class GuardWatch:
-    def __init__(self, code: "CompiledWatch", frame: Frame, last: "GuardWatch | None") -> None:
+    def __init__(self, code: "CompiledWatch", frame: Frame) -> None:
         """Start to watch a frame. This may raise for a frame that is built in another way."""
         names: dict[str, Any] = {**code.constants, "L": frame}
         exec(code.start, names)
-        self.holds: Callable[[Frame], bool] = names.pop("holds")  # or it would be in a cycle with its globals
+        self._names = names
+        self.holds: Callable[..., bool] = names.pop("holds")  # or it would be in a cycle with its globals
         self._versions = {path: (names[name], compat.dict_version(names[name])) for path, name in code.versioned}
-        parts = names["parts"] = [names[name] for name in code.tests]
-        if last is not None and last._parts_hold(parts):  # as when only the batch's sizes have changed
-            self._parts_hold: Callable[[list[Any]], bool] = last._parts_hold
-        else:
-            tests = [
-                [test if isinstance(test, str) else (test, names[target]) for test, target in own.items()]
-                for own in code.tests.values()
-            ]
-            self._parts_hold = compat.flat_guard(parts, tests)
-        names["parts_hold"] = self._parts_hold
+        names["parts"] = [names[name] for name in code.tests]
+        tests = [
+            [test if isinstance(test, str) else (test, names[target]) for test, target in own.items()]
+            for own in code.tests.values()
+        ]
+        names["parts_hold"] = compat.flat_guard(names["parts"], tests)
+
+    def take_layouts_from(self, frame: Frame) -> bool:
+        """Watch this frame instead, and return True, if only its tensors' layouts differ, as a new batch's do."""
+        return self.holds(frame, self._take_layouts)
+
+    def _take_layouts(self, *tensors: Tensor) -> bool:
+        self._names["layouts_hold"] = guard_for(tensors)
+        return True
 
     def changed(self) -> set[str]:
         """Return the paths of the dictionaries that have been written to since."""
@@ -78,20 +83,20 @@ class WatchCode:
         self._versioned: dict[str, str] = {}
         self._tensors: dict[int, FramePlace] = {}
 
-    def finish(self) -> Callable[[Frame, GuardWatch | None], GuardWatch]:
-        """Return a function that starts to watch a frame, given the last watch that it started."""
+    def finish(self) -> Callable[[Frame], GuardWatch]:
+        """Return a function that starts to watch a frame."""
         tensors = ", ".join(map(self.read, self._tensors.values()))
         lines = [
             *self._start,
             f"layouts_hold = guard_for([{tensors}])",
             f"del {', '.join(self._passing)}",
-            "def holds(L):",
+            "def holds(L, instead=None):",
             "    try:",
             "        if not parts_hold(parts): return False",
             *[f"        {line}" for line in self._each],
             "    except Exception:  # the frame lacks something that is watched",
             "        return False",
-            f"    return layouts_hold({tensors})",
+            f"    return (instead or layouts_hold)({tensors})",
         ]
         start = compile("\n".join(lines), "<watch>", "exec")
         compiled = CompiledWatch(start, self._constants, self._tests, list(self._versioned.items()))

@@ -17,6 +17,7 @@ GuardNode = Any
 _guards: Any = torch._C._dynamo.guards
 dict_version: Callable[[dict[Any, Any]], int] = _guards.dict_version
 _IMMUTABLE_CLASS = 1 << 8  # in a class's flags
+_FOR_COMPILERS = ("'_dynamo_dynamic_indices') ==", "torch.fx.traceback._get_current_annotation() ==")
 _MODULES_OWN = frozenset(vars(nn.Module()))
 
 # Kinds of test.
@@ -84,18 +85,18 @@ def leaves_of(node: GuardNode) -> dict[str, list[Any]]:
     found = collections.defaultdict(list)
     for leaf in node.get_leaf_guards():
         name = type(leaf).__name__
-        if not _is_about_marked_axes(leaf):
+        if not _is_only_for_compilers(leaf):
             found[_KINDS.get(name, name if isinstance(leaf, _guards.RelationalGuard) else OTHER)].append(leaf)
     if is_read_in_order(node):
         found[CONTENTS].append(node)
     return dict(found)
 
 
-def _is_about_marked_axes(leaf: Any) -> bool:
-    """True for a test of what `mark_dynamic` leaves on a tensor, which changes how it is traced but no result."""
+def _is_only_for_compilers(leaf: Any) -> bool:
+    """True for a test of what changes no result here: the marks of `mark_dynamic`, or notes for a graph's nodes."""
     name = type(leaf).__name__
-    if name == "NO_HASATTR":
-        return "'_dynamo_dynamic_indices')" in text_of(leaf)[0]
+    if name in ("NO_HASATTR", "LAMBDA_GUARD"):
+        return any(words in text for text in text_of(leaf)[:1] for words in _FOR_COMPILERS)
     return name in ("DIMENSION_DYNAMIC_MARKING_GUARD", "DYNAMIC_INDICES")
 
 

@@ -22,9 +22,7 @@ class UnknownGuardError(Exception):
     """No watch can stand for one of these guards."""
 
 
-def write_watch(
-    trace: Trace, frame: Frame, changing: Collection[str]
-) -> Callable[[Frame, GuardWatch | None], GuardWatch]:
+def write_watch(trace: Trace, frame: Frame, changing: Collection[str]) -> Callable[[Frame], GuardWatch]:
     """Follow the guards through a frame that passes them, and return a function that starts a watch.
 
     The dictionaries at the paths in `changing` get new versions all the time, so they are read entry by entry.
