@@ -22,6 +22,7 @@ from machine import DEVICE
 
 SCALE = 1.0
 SETTINGS = {"shift": 0.5}
+learns = pytest.mark.skipif(not watching.compat.attributes_have_versions(), reason="attributes are always read")
 
 
 def squash(state, slope=1.0, *, power=1):
@@ -215,6 +216,14 @@ def test_it_fails_where_the_guards_do(subject, change, changing):
         assert not fits and not watch.holds(frame)
 
 
+def test_no_objects_attributes_go_by_version_where_python_does_not_keep_that(subject, monkeypatch):
+    model, _, trace = subject
+    monkeypatch.setattr(watching.compat, "attributes_have_versions", lambda: False)
+    frame, watch = frame_of(model), watch_of(model, trace, changing=False)
+    with CHANGES["number"](model, frame):
+        assert not watch.holds(frame) and not watch.changed()
+
+
 def fits_of(trace, frames):
     """For each frame, whether Dynamo's guards had to answer."""
     guards, asked = QuickGuards(trace), []
@@ -226,12 +235,14 @@ def fits_of(trace, frames):
     return asked, guards
 
 
+@learns
 def test_new_tensors_another_index_and_state_on_self_do_not_need_the_guards(subject):
     model, _, trace = subject
     asked, _ = fits_of(trace, (frame_of(model, index) for index in [2, 3, 4, 5, 6, 2]))
     assert asked == [True] * 3 + [False] * 3  # two misses show that the model's attributes keep changing
 
 
+@learns
 def test_other_sizes_need_the_guards_once_and_no_new_watch(subject):
     model, _, trace = subject
     with mock.patch.object(watching, "write_watch", wraps=translation.write_watch) as written:
@@ -242,6 +253,7 @@ def test_other_sizes_need_the_guards_once_and_no_new_watch(subject):
     assert not guards.fit(frame_of(model, count=1)) and not watch.holds(frame_of(model, count=1))
 
 
+@learns
 @pytest.mark.parametrize(("calls", "starts"), [(3, 3), (watching._CALM + 1, 6)], ids=["each loop", "each epoch"])
 def test_only_attributes_that_are_often_set_are_read_one_by_one(subject, calls, starts):
     def frames():

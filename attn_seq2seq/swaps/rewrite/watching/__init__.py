@@ -5,7 +5,6 @@ it goes straight to each object, and one version number stands for all of a dict
 watch, and `code.py` writes that down.
 """
 
-import contextlib
 from collections.abc import Callable
 
 from ..trace import Frame, Trace
@@ -31,7 +30,6 @@ class QuickGuards:
         self._start: Callable[[Frame], GuardWatch] | None = None
         self._changed: set[str] = set()  # the dictionaries that ended the watch before
         self._changing: set[str] = set()
-        self._can_be_written = True
 
     def fit(self, frame: Frame) -> bool:
         """Return what the trace's `fits` would."""
@@ -47,7 +45,7 @@ class QuickGuards:
         self.watch = None
         self._hits = 0
         self._misses += 1
-        if self._can_be_written and (self._misses <= _FREE_STARTS or self._misses % _CALLS_PER_LATER_START == 0):
+        if self._misses <= _FREE_STARTS or (self._start and self._misses % _CALLS_PER_LATER_START == 0):
             self._watch_anew(frame, set() if watch is None else watch.changed())
         return True
 
@@ -56,11 +54,8 @@ class QuickGuards:
             self._changing |= changed & self._changed
             self._start = None
         self._changed = changed
-        if self._start is None:
-            try:
-                self._start = write_watch(self._trace, frame, self._changing)
-            except Exception:  # a kind of guard that we do not know, which costs only time
-                self._can_be_written = False
-                return
-        with contextlib.suppress(Exception):  # the code was written for a frame that is built in another way
+        try:
+            self._start = self._start or write_watch(self._trace, frame, self._changing)
             self.watch = self._start(frame)
+        except Exception:  # a guard that we do not know, or a frame that is built in a new way. It costs only time
+            self._start = None

@@ -5,6 +5,7 @@ A trace's guards are a tree. A node stands for a value, its leaves test that, an
 
 import ast
 import collections
+import functools
 import gc
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
@@ -153,6 +154,15 @@ def layout_expressions(tensor: str) -> list[str]:
 def attributes_of_class(kind: type) -> dict[str, object]:
     """Return the dictionary behind `vars(kind)`, since only that has a version."""
     return gc.get_referents(vars(kind))[0]  # type: ignore[no-any-return]
+
+
+@functools.cache
+def attributes_have_versions() -> bool:
+    """False on Python 3.13.0, where setting an attribute leaves the version of the object's dictionary as it is."""
+    module = nn.Module()
+    before = dict_version(vars(module))
+    module.training = False
+    return dict_version(vars(module)) != before
 
 
 def is_mutable(kind: type) -> bool:

@@ -153,7 +153,8 @@ class _Translator:
         """Watch all of a dictionary by its version, and return True, unless it is not held or keeps changing."""
         if type(place.value) not in (dict, OrderedDict):
             raise UnknownGuardError("a dictionary whose class may do more when it is read")
-        is_versioned = place.is_held and place.path not in self._changing
+        is_sound = compat.attributes_have_versions() or not place.path.endswith(compat.ATTRIBUTES.applied_to(""))
+        is_versioned = is_sound and place.is_held and place.path not in self._changing
         if is_versioned:
             self._code.require_its_version(place)
         return is_versioned
