@@ -174,7 +174,7 @@ class ReplayLoop:
             if failure is not None:
                 self._log.refuse(self._trace, failure)
             return results
-        step = GraphedStep(loop, graph)
+        step = GraphedStep(loop, graph, self._slot)
         token = None if graph.run.stash is None else token_for(step)
         route = _Route(gate.CheckedLayouts(varying), step, graph.copy_in.plan_for(varying), token)
         self._last = self._routes[layouts] = route

@@ -41,9 +41,11 @@ def reason_for(error: Exception) -> str:
 class GraphedStep:
     """A `GraphedStep` replays a forward graph, and its backward graphs, on one loop's shared tensors."""
 
-    def __init__(self, loop: LoopTensors, graph: ForwardGraph) -> None:
+    def __init__(self, loop: LoopTensors, graph: ForwardGraph, slot: Tensor | None) -> None:
         self.loop = loop
         self.graph = graph
+        self.collector = None if slot is None else slot.grad_fn  # None if no shared tensor needs a gradient
+        self.draws = graph.run.findings.draws
         self._workspace = loop.workspace
         self._has_checked_addresses_in = -1  # the number of a backward pass
 
@@ -156,9 +158,9 @@ class ReplayedStep(torch.autograd.Function):
         token, copy_plan = first
         step: GraphedStep = token.step
         graph = step.graph
-        ctx.random_state = step.loop.workspace.stream.random_state() if graph.run.findings.draws else None
+        if step.draws:
+            ctx.random_state = step.loop.workspace.stream.random_state()
         results = step.forward(copy_plan, varying)
-        ctx.collector = None if slot is None else slot.grad_fn
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(results[-1], token)
         if graph.constant:
@@ -173,13 +175,14 @@ class ReplayedStep(torch.autograd.Function):
             return (None,) * len(ctx.needs_input_grad)
         stash, token = ctx.saved_tensors
         step: GraphedStep = token.step
-        if not present:
-            found: Gradients = [None] * len(step.graph.run.varying)
-        elif ctx.collector is None:  # no shared tensor needs a gradient
-            found = step.backward(upstream, present, stash, ctx.random_state, ReplayFactors(step.loop, most_steps=1))
+        if present:
+            if step.collector is None:
+                factors = ReplayFactors(step.loop, most_steps=1)
+            else:
+                factors = factors_of(step.collector, ReplayFactors, step.loop)
+            found = step.backward(upstream, present, stash, ctx.random_state if step.draws else None, factors)
         else:
-            factors = factors_of(ctx.collector, ReplayFactors, step.loop)
-            found = step.backward(upstream, present, stash, ctx.random_state, factors)
+            found = [None] * len(step.graph.run.varying)
         if grad_stash is not None:
             add_stash_gradient(found, grad_stash, step.graph)
         return None, None, *found
