@@ -178,6 +178,7 @@ CHANGES = {
     "hook": lambda model, _: model.stack.second.register_forward_pre_hook(print),
     "global hook": lambda *_: nn.modules.module.register_module_forward_hook(print),
     "no bias": setting("linear.bias", None),
+    "weight's class": setting("linear.weight.__class__", lambda _: type("Other", (nn.Parameter,), {})),
     "frozen weight": setting("linear.weight.requires_grad", False),
     "weight's data": setting("linear.weight.data", lambda data: data.double()),
     "flat weights": lambda model, _: twice(model.rnn._flat_weights.reverse),

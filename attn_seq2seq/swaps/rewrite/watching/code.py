@@ -81,6 +81,7 @@ class WatchCode:
         self._passing = {"L"}  # the names that are not held
         self._places: dict[str, FramePlace] = {}
         self._versioned: dict[str, str] = {}
+        self._empty: list[str] = []
         self._tensors: dict[int, FramePlace] = {}
 
     def finish(self) -> Callable[[Frame], GuardWatch]:
@@ -88,11 +89,12 @@ class WatchCode:
         tensors = ", ".join(map(self.read, self._tensors.values()))
         lines = [
             *self._start,
+            f"empty = [{', '.join(self._empty)}]",
             f"layouts_hold = guard_for([{tensors}])",
             f"del {', '.join(self._passing)}",
             "def holds(L, instead=None):",
             "    try:",
-            "        if not parts_hold(parts): return False",
+            "        if any(empty) or not parts_hold(parts): return False",
             *[f"        {line}" for line in self._each],
             "    except Exception:  # the frame lacks something that is watched",
             "        return False",
@@ -192,6 +194,11 @@ class WatchCode:
             self._tests[self.read(place)][compat.CONTENTS] = ""
         else:
             self.require_as_at_first(f"len({self.read(place)})")
+
+    def require_it_empty(self, place: FramePlace) -> None:
+        """Keep a held container empty. Most are a module's hooks, and this touches less memory than a test in C."""
+        self._require_at_the_start(f"not {self.read(place)}")
+        self._empty.append(place.name)
 
     def require_its_version(self, place: FramePlace) -> None:
         self._versioned[place.path] = self.read(place)

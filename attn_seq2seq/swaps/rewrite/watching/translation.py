@@ -62,8 +62,9 @@ class _Translator:
         branches = list(compat.branches_of(node))
         if not (leaves or branches) or _is_only_a_stand_in(node, place):
             return
-        code.require_its_type(place)
         leaves.pop(compat.TYPE, None)
+        if not (place.is_fixed and compat.TENSOR in leaves):  # a layout includes the class
+            code.require_its_type(place)
         if leaves.pop(compat.TENSOR, None):
             self._watch_a_tensor(node, place)
         if leaves.pop(compat.CONTENTS, None):
@@ -142,7 +143,9 @@ class _Translator:
 
     def _watch_contents(self, place: FramePlace, in_order: bool) -> None:
         """Watch a container's length, or a dictionary's keys. Its version would not show their order."""
-        if not isinstance(place.value, dict):
+        if place.is_held and not place.value:
+            self._code.require_it_empty(place)
+        elif not isinstance(place.value, dict):
             self._code.require_its_length(place)
         elif not self._watch_its_version(place) or in_order:
             if not all(type(key) in (str, int) for key in place.value):
