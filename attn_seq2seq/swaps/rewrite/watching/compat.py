@@ -18,7 +18,11 @@ GuardNode = Any
 _guards: Any = torch._C._dynamo.guards
 dict_version: Callable[[dict[Any, Any]], int] = _guards.dict_version
 _IMMUTABLE_CLASS = 1 << 8  # in a class's flags
-_FOR_COMPILERS = ("'_dynamo_dynamic_indices') ==", "torch.fx.traceback._get_current_annotation() ==")
+_FOR_COMPILERS = (
+    "'_dynamo_dynamic_indices') ==",
+    "torch.fx.traceback._get_current_annotation() ==",
+    "top_saved_tensors_hooks ids ==",  # no trace is run under those
+)
 _MODULES_OWN = frozenset(vars(nn.Module()))
 
 # Kinds of test.
@@ -94,11 +98,10 @@ def leaves_of(node: GuardNode) -> dict[str, list[Any]]:
 
 
 def _is_only_for_compilers(leaf: Any) -> bool:
-    """True for a test of what changes no result here: the marks of `mark_dynamic`, or notes for a graph's nodes."""
-    name = type(leaf).__name__
-    if name in ("NO_HASATTR", "LAMBDA_GUARD"):
-        return any(words in text for text in text_of(leaf)[:1] for words in _FOR_COMPILERS)
-    return name in ("DIMENSION_DYNAMIC_MARKING_GUARD", "DYNAMIC_INDICES")
+    """True for a test of what changes no result here, such as the marks of `mark_dynamic`."""
+    if type(leaf).__name__ in ("DIMENSION_DYNAMIC_MARKING_GUARD", "DYNAMIC_INDICES"):
+        return True
+    return any(words in text for text in text_of(leaf)[:1] for words in _FOR_COMPILERS)
 
 
 def is_read_in_order(node: GuardNode) -> bool:
