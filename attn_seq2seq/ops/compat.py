@@ -137,15 +137,8 @@ def any_mode_is_on() -> bool:
 
 
 def tracer_readers() -> list[Callable[[], object]]:
-    """Return functions that give what `any_mode_is_on` looks at outside a compiler, and the saved-tensor hooks."""
-    return [
-        transforms_are_active,
-        functools.partial(getattr, _forward_ad, "_current_level"),
-        _is_jit_tracing,
-        count_dispatch_modes,
-        count_function_modes,
-        functools.partial(_saved_tensor_hooks, False),
-    ]
+    """Return functions that give the level of forward-mode AD, and the saved-tensor hooks. No guard sees those."""
+    return [functools.partial(getattr, _forward_ad, "_current_level"), functools.partial(_saved_tensor_hooks, False)]
 
 
 def has_fake_or_proxy_mode() -> bool:
@@ -246,8 +239,8 @@ def guard_for(tensors: Sequence[Tensor]) -> Callable[..., bool]:
     """Return a function that says whether other tensors are like these.
 
     It compares class, dispatch keys, device, dtype, shape, strides and `requires_grad`. It also says no to a tensor
-    that is given twice, and once autocast or `inference_mode` is switched. It must get as many tensors, and no nested
-    one: that would abort the process.
+    that is given twice, and once autocast, `inference_mode`, a dispatch mode, a transform or a tracer is switched. It
+    must get as many tensors, and no nested one: that would abort the process.
     """
     if _TensorGuards is None:
         return lambda *_: False

@@ -85,9 +85,8 @@ def current_modes(like: Tensor) -> tuple[object, ...]:
 
 
 def mode_readers(like: Tensor) -> list[Reader]:
-    """Return readers of all that `current_modes` looks at, except autocast."""
-    readers: list[Reader] = [torch.is_grad_enabled, torch.is_inference_mode_enabled]
-    readers.append(functools.partial(getattr, _this_thread, "is_recording"))
+    """Return readers of the stream and the capture: that part of `current_modes` which no guard sees."""
+    readers: list[Reader] = [functools.partial(getattr, _this_thread, "is_recording")]
     if like.is_cuda and torch.cuda.is_available():
         readers += [functools.partial(compat.current_stream, like.get_device()), torch.cuda.is_current_stream_capturing]
     return readers

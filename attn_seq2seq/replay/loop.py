@@ -81,7 +81,7 @@ class ReplayLoop:
         return self._replay(route, varying)
 
     def readers(self) -> list[Reader]:
-        """Return readers of what could end the replays, except autocast, tracers and saved-tensor hooks."""
+        """Return readers of what could end the replays, except tracers, hooks and the modes that guards see."""
         assert self._tensors is not None
         ends = [(self._loop, "ended"), (self._tensors.workspace, "is_closed")]
         readers: list[Reader] = [functools.partial(getattr, *end) for end in ends]

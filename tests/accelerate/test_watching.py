@@ -13,6 +13,8 @@ import pytest
 import torch
 from named import E, halving
 from torch import nn
+from torch.overrides import BaseTorchFunctionMode
+from torch.utils.flop_counter import FlopCounterMode
 
 from attn_seq2seq import accelerate
 from attn_seq2seq.swaps.rewrite import watching
@@ -141,6 +143,10 @@ def argument(at, make):
     return change
 
 
+def swap_the_default_dtype():
+    torch.set_default_dtype(torch.float64 if torch.get_default_dtype() == torch.float32 else torch.float32)
+
+
 def rotate(layers):
     name = next(iter(layers._modules))
     layers._modules[name] = layers._modules.pop(name)
@@ -197,6 +203,10 @@ CHANGES = {
     "keyword": lambda _, frame: mock.patch.dict(frame["kwargs"], mask=1),
     "fewer arguments": lambda _, frame: mock.patch.dict(frame, args=frame["args"][:-1]),
     "grad mode": lambda *_: torch.no_grad(),
+    "inference mode": lambda *_: torch.inference_mode(),
+    "dispatch mode": lambda *_: FlopCounterMode(display=False),
+    "function mode": lambda *_: BaseTorchFunctionMode(),
+    "default dtype": lambda *_: twice(swap_the_default_dtype),
     "autocast": lambda *_: torch.autocast(DEVICE.type, torch.bfloat16),
     "default device": lambda *_: torch.device("meta"),
 }
@@ -215,6 +225,46 @@ def test_it_fails_where_the_guards_do(subject, change, changing):
         if fits and change in ("default", "shadowed attribute"):
             pytest.skip("this torch's guards do not notice it")
         assert not fits and not watch.holds(frame)
+
+
+def jit_traced(function):
+    return lambda x: torch.jit.trace(function, x)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.parametrize("under", [torch.func.grad, torch.func.vmap, jit_traced])
+def test_it_fails_under_a_transform_or_a_tracer_that_has_none_of_its_tensors(subject, under):
+    def probe(x):
+        answers.append(watch.holds(frame))
+        return x.sum()
+
+    if under is jit_traced and not hasattr(torch.jit, "trace"):
+        pytest.skip("this torch has no such tracer")
+    model, _, trace = subject
+    frame, watch, answers = frame_of(model), watch_of(model, trace, changing=False), []
+    under(probe)(torch.ones(2))
+    assert answers[0] is False and watch.holds(frame)
+
+
+def test_it_fails_under_inference_mode_though_gradients_were_off_before():
+    with torch.no_grad():
+        model = Everything().to(DEVICE).eval()
+        _traces, trace = traced(model)
+        frame, watch = frame_of(model), watch_of(model, trace, changing=False)
+        assert watch.holds(frame)
+        with torch.inference_mode():
+            assert not watch.holds(frame)
+
+
+def test_it_fails_under_another_default_device():
+    model = Everything().to(DEVICE).eval()
+    with torch.device(DEVICE):
+        _traces, trace = traced(model)
+        frame, watch = frame_of(model), watch_of(model, trace, changing=False)
+        assert watch.holds(frame)
+    assert not watch.holds(frame)
+    with torch.device("meta"):
+        assert not watch.holds(frame)
 
 
 def test_no_objects_attributes_go_by_version_where_python_does_not_keep_that(subject, monkeypatch):

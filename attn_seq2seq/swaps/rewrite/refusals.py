@@ -46,8 +46,8 @@ def state_obstacle() -> str | None:
 
 
 def state_readers() -> list[Reader]:
-    """Return readers of all that `state_obstacle` looks at."""
-    return [*compat.tracer_readers(), compat.has_global_hooks, compat.stance_reader(), sys.gettrace]
+    """Return readers of all that `state_obstacle` looks at and a trace's guards do not."""
+    return [*compat.tracer_readers(), compat.stance_reader(), sys.gettrace]
 
 
 def check_code(code: Sequence[CodeType], objects: Sequence[object]) -> None:

@@ -166,10 +166,14 @@ class WatchCode:
     def _require_at_the_start(self, condition: str) -> None:
         self._start[f"if not ({condition}): raise TypeError"] = None
 
-    def require_as_at_first(self, expression: str, comparison: str = "==") -> None:
+    def at_first(self, expression: str) -> str:
+        """Return a name for the value that an expression has when the watch starts."""
         name = f"first_{len(self._start)}"
         self._start[f"{name} = {expression}"] = None
-        self.require(f"{expression} {comparison} {name}")
+        return name
+
+    def require_as_at_first(self, expression: str, comparison: str = "==") -> None:
+        self.require(f"{expression} {comparison} {self.at_first(expression)}")
 
     def require_one_object(self, one: FramePlace, other: FramePlace) -> None:
         if one is other:

@@ -17,6 +17,7 @@ from torch._dynamo.guards import GuardManagerType, _get_closure_vars
 GuardNode = Any
 _guards: Any = torch._C._dynamo.guards
 dict_version: Callable[[dict[Any, Any]], int] = _guards.dict_version
+SettingsGuard = _guards.GlobalStateGuard  # its `check()` says whether they are as when it was made
 _IMMUTABLE_CLASS = 1 << 8  # in a class's flags
 _FOR_COMPILERS = (
     "'_dynamo_dynamic_indices') ==",
@@ -27,7 +28,10 @@ _MODULES_OWN = frozenset(vars(nn.Module()))
 
 # Kinds of test.
 TYPE, IDENTITY, SAME_OBJECT, TENSOR, CONTENTS, OTHER = "type", "identity", "same object", "tensor", "contents", "other"
+SETTINGS, FUNCTION_MODES = "settings", "function modes"  # of the thread, and not of a value
 _KINDS = {
+    "GLOBAL_STATE": SETTINGS,
+    **dict.fromkeys(("TORCH_FUNCTION_MODE_STACK", "DEFAULT_DEVICE"), FUNCTION_MODES),
     **dict.fromkeys(("TYPE_MATCH", "NONE_MATCH", "NOT_NONE", "TRUE_MATCH", "FALSE_MATCH"), TYPE),
     "ID_MATCH": IDENTITY,
     "OBJECT_ALIASING": SAME_OBJECT,

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ....ops.compat import count_function_modes
 from ...install import StandIn
 from ..trace import Frame, Trace
 from . import compat
@@ -30,7 +31,7 @@ def write_watch(trace: Trace, frame: Frame, changing: Collection[str]) -> Callab
     guards: Any = trace.guards()
     code = WatchCode(frame, trace.namespace)
     translator = _Translator(code, changing)
-    translator.call_each(compat.leaves_of(guards.root), code.frame)
+    translator.watch_the_thread(compat.leaves_of(guards.root))
     for step, node in compat.branches_of(guards.root):
         translator.visit(node, code.constant(trace.namespace) if step is None else code.follow(code.frame, step))
     for kind, name in trace.methods:
@@ -69,12 +70,23 @@ class _Translator:
             self._watch_a_tensor(node, place)
         if leaves.pop(compat.CONTENTS, None):
             self._watch_contents(place, in_order=compat.is_read_in_order(node))
-        self.call_each(leaves, place)
+        self._call_each(leaves, place)
         for step, child in branches:
             assert step is not None
             self.visit(child, self._child(place, step))
 
-    def call_each(self, leaves: dict[str, list[Any]], place: FramePlace) -> None:
+    def watch_the_thread(self, leaves: dict[str, list[Any]]) -> None:
+        code = self._code
+        if leaves.pop(compat.SETTINGS, None):
+            code.require(code.at_first(f"{code.constant(compat.SettingsGuard).name}().check") + "()")
+        count = f"{code.constant(count_function_modes).name}()"
+        code.require_as_at_first(count)
+        has_modes = code.at_first(count)
+        for leaf in leaves.pop(compat.FUNCTION_MODES, []):
+            code.require(f"not {has_modes} or {code.constant(leaf).name}(L)")
+        self._call_each(leaves, code.frame)
+
+    def _call_each(self, leaves: dict[str, list[Any]], place: FramePlace) -> None:
         """Run those of Dynamo's own tests for which there is no quicker one."""
         if leaves.keys() - {compat.OTHER}:
             raise UnknownGuardError(*leaves)
@@ -96,7 +108,7 @@ class _Translator:
             for condition in left:
                 self._code.require(ast.unparse(condition))
         else:
-            self.call_each({compat.OTHER: [test]}, self._code.frame)
+            self._call_each({compat.OTHER: [test]}, self._code.frame)
 
     def _is_implied(self, node: ast.AST) -> bool:
         if ast.unparse(node) in self._implied:
