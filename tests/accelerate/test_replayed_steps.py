@@ -251,6 +251,51 @@ def test_weights_that_are_first_watched_late_in_a_loop_end_the_replays(graphs, w
         assert_replayed(graphs, 0, program, plain, fast)
 
 
+class Mixing(nn.Module):
+    """Its plans name no size, so those of two traces have the same text. The first state needs no gradient."""
+
+    def __init__(self):
+        super().__init__()
+        self.gains = nn.ParameterList([torch.randn(12), torch.randn(12)])
+
+    def step(self, state, encoded, which):
+        return (state * self.gains[0 if which == "first" else 1] + encoded).tanh()
+
+    def forward(self, encoded, later="first", change=lambda encoded: encoded):
+        states = [torch.ones(12, device=DEVICE)[None, None]]
+        for at in range(T):
+            encoded = change(encoded) if at == 1 else encoded
+            states.append(self.step(states[-1].mean((0, 1), keepdim=True), encoded, later if at else "first"))
+        return sum(state.sum() for state in states)
+
+
+def deterministic(encoded):
+    torch.use_deterministic_algorithms(True)
+    return encoded
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"later": "second"}, {"change": lambda encoded: encoded[:, :4]}, {"change": deterministic}],
+    ids=["the same", "another parameter", "fewer keys", "other settings"],
+)
+def test_a_first_step_shares_the_others_loop_only_if_all_is_the_same(graphs, options):
+    def program(model):
+        try:
+            return train(model, lambda model, encoded: model(encoded, **options))
+        finally:
+            torch.use_deterministic_algorithms(False)
+
+    plain, fast = replayed_twins(Mixing())
+    for _ in range(4):
+        assert_alike(program, plain, fast, ours=())
+    replayer = swap_of(fast, "step").replayer
+    before = graphs.replays
+    with mock.patch.object(replayer, "start", wraps=replayer.start) as started:
+        assert_alike(program, plain, fast, ours=())
+    assert (started.call_count > 1, graphs.replays - before) == (bool(options), 2 * T)
+
+
 def test_a_numpy_scalar_is_no_obstacle(graphs):
     def weights(self, scores):
         return (scores / np.sqrt(scores.size(1)) / self.root).softmax(1)

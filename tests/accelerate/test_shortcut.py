@@ -138,6 +138,18 @@ def test_a_change_between_two_steps_takes_effect_at_once(shortcuts, mode, change
         assert_alike(program_of(mode), plain, fast, ours=())
 
 
+@every_mode
+@pytest.mark.parametrize("at", [1, 2])
+@pytest.mark.parametrize("change", ["other keys", "fewer keys", "number"])
+def test_a_change_after_a_step_that_was_expected_to_repeat(shortcuts, mode, change, at, monkeypatch):
+    plain, fast = warm_twins(mode, shortcuts)
+    monkeypatch.setattr(sys.modules[__name__], "CHANGE_AT", at)
+    for program in [program_of(mode, CHANGES[change])] * 2 + [program_of(mode)] * 2:
+        shortcuts.clear()
+        assert_alike(program, plain, fast, ours=())
+    assert any(shortcuts)
+
+
 @pytest.mark.parametrize("edited", ["encoded", "attention.key.weight", "attention.query.weight"])
 @pytest.mark.parametrize("how", ["in place", "new data"])
 def test_an_edit_of_a_steady_tensor(shortcuts, edited, how):
