@@ -13,7 +13,7 @@ from .translation import write_watch
 
 __all__ = ["GuardWatch", "QuickGuards"]
 
-# Starting a watch takes as long as some fifty replayed steps. None of these numbers was measured against others.
+# Starting a watch takes as long as many replayed steps. None of these numbers was measured against others.
 _CALM = 200  # calls that a watch must have served, if what ends it is to count as rare, as a new epoch is
 _FREE_STARTS = 8  # each dictionary that keeps changing takes two starts to find
 _CALLS_PER_LATER_START = 256  # as for a step that gets new parameters at each call
