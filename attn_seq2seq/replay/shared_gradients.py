@@ -6,6 +6,7 @@ multiplied out with many others. The rest it adds to static *sums*, which are re
 
 import itertools
 from collections.abc import Mapping, Sequence
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -23,6 +24,7 @@ from .workspace import Workspace
 # Multiplying a block of rows out takes the host as long as ten steps, whatever its size. So small rows come in blocks
 # of more than the usual number of steps, up to this many bytes. Not measured on a GPU.
 BLOCK_BYTES = 32 << 20
+Key = TypeVar("Key")
 Handed = Sequence[tuple[DeferralSite, Handover]]
 
 
@@ -95,7 +97,7 @@ class GradientPlan:
             found = resume([factors[at] for at in places]).finish(needs)
             for tensor, grad in itertools.compress(zip(shared, found, strict=True), needs):
                 if tensor is not None and grad is not None:
-                    grads[tensor] = grads[tensor] + grad if tensor in grads else grad
+                    _add(grads, {tensor: grad})
         return grads
 
     def back_to_leaves(self, grads: Mapping[Tensor, Tensor]) -> dict[int, Tensor]:
@@ -104,7 +106,9 @@ class GradientPlan:
             return {}
         wanted = {at: leaf for at, leaf in enumerate(self._leaves) if leaf.requires_grad}
         with self._stream.entered():  # where their nodes were made
-            found = torch.autograd.grad([*grads], [*wanted.values()], [*grads.values()], True, allow_unused=True)
+            found = torch.autograd.grad(
+                list(grads), list(wanted.values()), list(grads.values()), retain_graph=True, allow_unused=True
+            )
         return {at: grad for at, grad in zip(wanted, found, strict=True) if grad is not None}
 
 
@@ -194,6 +198,6 @@ class ReplayFactors:
         return [totals.get(at) for at in self._loop.differentiable]
 
 
-def _add(totals: dict[int, Tensor], grads: Mapping[int, Tensor]) -> None:
+def _add(totals: dict[Key, Tensor], grads: Mapping[Key, Tensor]) -> None:
     for at, grad in grads.items():
         totals[at] = totals[at] + grad if at in totals else grad
