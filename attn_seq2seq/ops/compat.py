@@ -137,7 +137,7 @@ def any_mode_is_on() -> bool:
 
 
 def tracer_readers() -> list[Callable[[], object]]:
-    """Return functions that give the level of forward-mode AD, and the saved-tensor hooks. No guard sees those."""
+    """Return functions that give the level of forward-mode AD, and the saved-tensor hooks. No watch sees those."""
     return [functools.partial(getattr, _forward_ad, "_current_level"), functools.partial(_saved_tensor_hooks, False)]
 
 

@@ -45,9 +45,7 @@ class _Translator:
     def __init__(self, code: WatchCode, changing: Collection[str]) -> None:
         self._code = code
         self._changing = changing
-        self._aliases: dict[
-            str, FramePlace
-        ] = {}  # the first of two places that must have one object, by the test's text
+        self._aliases: dict[str, FramePlace] = {}  # by a test's text: the first of two places with one object
         self._implied: set[str] = set()  # expressions that keep their value while the watch holds
 
     def visit(self, node: GuardNode, place: FramePlace) -> None:
@@ -80,10 +78,10 @@ class _Translator:
         if leaves.pop(compat.SETTINGS, None):
             code.require(code.at_first(f"{code.constant(compat.SettingsGuard).name}().check") + "()")
         count = f"{code.constant(count_function_modes).name}()"
-        code.require_as_at_first(count)
-        has_modes = code.at_first(count)
+        modes = code.at_first(count)
+        code.require(f"{count} == {modes}")
         for leaf in leaves.pop(compat.FUNCTION_MODES, []):
-            code.require(f"not {has_modes} or {code.constant(leaf).name}(L)")
+            code.require(f"not {modes} or {code.constant(leaf).name}(L)")
         self._call_each(leaves, code.frame)
 
     def _call_each(self, leaves: dict[str, list[Any]], place: FramePlace) -> None:
